@@ -7,19 +7,19 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from sidecar.detectors.base import Detector, Run
-from sidecar.detectors.guard import Guard
-from sidecar.detectors.ledger import MAX_INCIDENTS
 from sidecar.detectors.registry import DETECTORS
-from sidecar.diagnosis import diagnose
+from sidecar.guard import Guard
 from sidecar.history import Historian
+from sidecar.incidents.causes import diagnose
+from sidecar.incidents.redact import Redactor
+from sidecar.incidents.store import MAX_INCIDENTS
 from sidecar.model import BlindSpot, History, Incident, Kind, Report, Snapshot, State
-from sidecar.observations import Backlog, JobExit, LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus
+from sidecar.observations import CatchingUp, JobExit, LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus
 from sidecar.observations.hardware import Capacity, GpuSweep
 from sidecar.observations.processes import ProcessSweep
-from sidecar.parsing.block import Block
+from sidecar.parsing.errors.signatures import Signatures
+from sidecar.parsing.lines.block import Block
 from sidecar.parsing.log import LogParser
-from sidecar.parsing.signatures import Signatures
-from sidecar.redaction import Redactor
 
 MAX_OPEN_LOGS = 512
 LAST_LINES = 4
@@ -41,7 +41,7 @@ class Engine:
         self.run = run
         self.redactor = Redactor()
         self._signatures = signatures
-        self._guard = Guard(run.blind_spots)
+        self.guard = Guard()
         self._historian = Historian(self.redactor.text) if keep_history else None
         self._detectors = [detector(run) for detector in DETECTORS]
         self._wanted: defaultdict[type, list[Detector]] = defaultdict(list)
@@ -81,14 +81,14 @@ class Engine:
                 del self._last_output_at[source]
                 self._release(source)
         for detector in self._detectors:
-            self._guard.call(type(detector).__name__, detector.tick)
+            self.guard.call(type(detector).__name__, detector.tick)
         self._mark_new_incidents()
 
     def finish(self) -> None:
         for source in list(self._logs):
             self.observe(LogEnd(source=source))
         for detector in self._detectors:
-            self._guard.call(type(detector).__name__, detector.finish)
+            self.guard.call(type(detector).__name__, detector.finish)
         self._add_last_words()
         self._mark_new_incidents()
         self._finished = True
@@ -140,7 +140,7 @@ class Engine:
             case SourceStatus():
                 run.sources_up[observation.source] = observation.up
                 self._source_spots[observation.source] = observation.blind_spots
-            case Backlog():
+            case CatchingUp():
                 (self._catching_up.add if observation.catching_up else self._catching_up.discard)(observation.source)
                 run.catching_up = bool(self._catching_up)
             case ProcessSweep():
@@ -175,7 +175,7 @@ class Engine:
 
     def _take_reading(self, reading: Reading) -> None:
         tracker = self.run.tracker
-        advance = self._guard.call("ProgressTracker", tracker.update, reading, self.run.now)
+        advance = self.guard.call("ProgressTracker", tracker.update, reading, self.run.now)
         if self._historian and reading.training and reading.losses:
             self._historian.add_losses(tracker.steps_total, tracker.progress.losses)
         self._dispatch(reading)
@@ -189,15 +189,15 @@ class Engine:
         self._last_blocks.append(block)
         if self._historian:
             self._historian.add_block(block)
-        findings = self._guard.call("FailureReader", log.failures.read, block) or []
-        readings = self._guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
+        findings = self.guard.call("FailureReader", log.failures.read, block) or []
+        readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
         self._observe_all(log.in_order(readings, findings))
         if self._historian:
             self._historian.end_block(block)
 
     def _release(self, source: str) -> None:
-        self._observe_all(self._guard.call("ProgressReader", self._logs[source].progress.flush) or ())
-        self._observe_all(self._guard.call("FailureReader", self._logs[source].failures.flush) or ())
+        self._observe_all(self.guard.call("ProgressReader", self._logs[source].progress.flush) or ())
+        self._observe_all(self.guard.call("FailureReader", self._logs[source].failures.flush) or ())
 
     def _observe_all(self, observations: Iterable[Observation]) -> None:
         for observation in observations:
@@ -205,7 +205,7 @@ class Engine:
 
     def _dispatch(self, observation: Observation) -> None:
         for detector in self._wanted[type(observation)]:
-            self._guard.call(type(detector).__name__, detector.observe, observation)
+            self.guard.call(type(detector).__name__, detector.observe, observation)
         self._mark_new_incidents()
 
     def _add_last_words(self) -> None:
@@ -234,7 +234,7 @@ class Engine:
             self._diagnosed_revision = run.ledger.revision
             incidents = tuple(map(self.redactor.incident, run.ledger.incidents()))
             fallback = next((incident for incident in incidents if incident.failing), None), incidents
-            self._diagnosis = self._guard.call("diagnose", diagnose, incidents) or fallback
+            self._diagnosis = self.guard.call("diagnose", diagnose, incidents) or fallback
         root_cause, incidents = self._diagnosis
         failed = root_cause or (ended and ended.code)
         return Report(
@@ -263,6 +263,7 @@ class Engine:
         run = self.run
         spots = [spot for spots in self._source_spots.values() for spot in spots]
         spots += [BlindSpot(code, message) for code, message in run.blind_spots.items()]
+        spots += self.guard.blind_spots()
         if run.exit and run.exit.code is None:
             why = "" if self._diagnosis[0] else ", for an unknown reason"
             spots.append(BlindSpot("exit_status_unknown", f"The job ended{why}: its exit status could not be seen."))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from sidecar.model import Curve, History, Incident, Mark, Number, to_number
-from sidecar.parsing.block import Block
+from sidecar.parsing.lines.block import Block
 
 MAX_BUCKETS = 300
 MAX_LOSS_CURVES = 8

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from sidecar.sources.cgroup import find_cgroup
+from sidecar.system.cgroup import find_cgroup
 from tests.live import until
 
 MIB = 1 << 20

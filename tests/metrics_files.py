@@ -5,7 +5,7 @@ import os
 import time
 
 from sidecar.observations import Reading, SourceStatus
-from sidecar.parsing.formats.recognise import HEAD_BYTES, reader_for
+from sidecar.parsing.metrics_files.recognise import HEAD_BYTES, reader_for
 from tests.live import FIXTURES
 
 METRICS = FIXTURES / "metrics"

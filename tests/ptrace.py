@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sidecar.sources.stacks import stack_access
+from sidecar.system.pyspy import stack_access
 from tests.live import require
 
 needs_stacks = pytest.mark.skipif(not stack_access()[0], reason="this system refuses ptrace")

@@ -5,7 +5,7 @@ import functools
 from sidecar.detectors.base import Run
 from sidecar.engine import Engine, Identity
 from sidecar.observations import JobExit, LogChunk
-from sidecar.parsing.signatures import Signatures
+from sidecar.parsing.errors.signatures import Signatures
 from sidecar.rules.packs import load_rules
 
 START = 1_800_000_000.0

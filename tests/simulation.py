@@ -169,7 +169,7 @@ class Job(Replay):
             self.engine.tick(self.now)
             if self.visible:
                 self._serve()
-        assert not self.engine.run.blind_spots.get("internal_error")
+        assert not self.engine.guard.blind_spots()
 
     def _serve(self):
         wanted = self.engine.run.inspections_wanted > self._answered

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.diagnosis import diagnose
+from sidecar.incidents.causes import diagnose
 from sidecar.model import Incident, Kind, Role, Severity
 from tests.replay import scan
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.detectors.ledger import MAX_INCIDENTS
-from sidecar.detectors.spike import SpikeDetector
+from sidecar.detectors.loss_spike import SpikeDetector
+from sidecar.incidents.store import MAX_INCIDENTS
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import LogGap
-from sidecar.parsing.signatures import FailureReader
+from sidecar.parsing.errors.signatures import FailureReader
 from tests.live import FIXTURES
 from tests.replay import Replay, scan
 

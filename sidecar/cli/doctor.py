@@ -10,8 +10,8 @@ import typer
 from sidecar.cli.checks import check_in_depth
 from sidecar.cli.options import with_settings
 from sidecar.model import UserError
-from sidecar.outputs.style import Style
-from sidecar.outputs.words import printable
+from sidecar.render.style import Style
+from sidecar.render.words import printable
 from sidecar.settings import OPTIONS, Settings
 
 ROLES = {"ok": "healthy", "limited": "degraded", "wrong": "failed"}
@@ -42,7 +42,7 @@ def doctor(**arguments: Any) -> None:
 
 
 def _show(settings: Settings, mistake: UserError | None) -> None:
-    from sidecar.monitor.checkup import checkup
+    from sidecar.monitor.doctor import checkup
 
     style, anything_wrong = Style.of(sys.stdout), False
     for topic, finding in checkup(settings, mistake):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from sidecar.cli.checks import check_in_a_child, refuse_descriptors
 from sidecar.monitor.plan import make_plan
-from sidecar.outputs.style import Style
+from sidecar.render.style import Style
 from sidecar.settings import ATTACH_ONLY, OPTIONS, Settings, all_but, flag_of, load_settings
 
 WATCH_OPTIONS = all_but(ATTACH_ONLY)

@@ -12,7 +12,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except UserError as error:
-        from sidecar.outputs.words import printable
+        from sidecar.render.words import printable
 
         print("sidecar: " + "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
         sys.exit(2)

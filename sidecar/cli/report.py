@@ -7,7 +7,7 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.cli.showing import HtmlOption, JsonOption, show
-from sidecar.outputs.archive import find_run, read_series
+from sidecar.record.archive import find_run, read_series
 from sidecar.settings import Settings
 
 RunArgument = Annotated[

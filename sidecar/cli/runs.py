@@ -9,8 +9,8 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import Report, UserError
-from sidecar.outputs import words
-from sidecar.outputs.archive import read_report, run_folders
+from sidecar.record.archive import read_report, run_folders
+from sidecar.render import words
 from sidecar.settings import Settings
 
 _HEADINGS = ("ID", "NAME", "STATE", "STATUS", "CAUSE", "STEP", "LOSS", "TIME")

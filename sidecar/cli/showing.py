@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from sidecar.model import History, Report, UserError
-from sidecar.outputs.files import write_whole
 from sidecar.outputs.report_file import report_json
-from sidecar.outputs.style import Style
-from sidecar.outputs.verdict import verdict
+from sidecar.render.style import Style
+from sidecar.render.verdict import verdict
+from sidecar.system.files import write_whole
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON instead of the verdict.")]
 HtmlOption = Annotated[
@@ -24,7 +24,7 @@ def show(report: Report, history: History, *, as_json: bool, html: Path | None) 
     else:
         sys.stdout.write(verdict(report, Style.of(sys.stdout)))
     if html:
-        from sidecar.outputs.page import page
+        from sidecar.render.page import page
 
         try:
             write_whole(html, page(report, history).encode())

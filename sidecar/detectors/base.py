@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from typing import ClassVar
 
-from sidecar.detectors.ledger import Ledger
-from sidecar.detectors.progress import ProgressTracker
+from sidecar.incidents.store import Ledger
+from sidecar.job.steps import ProgressTracker
 from sidecar.model import GpuReading
 from sidecar.observations import JobExit, Observation
 

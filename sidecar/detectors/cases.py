@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from sidecar.model import RETRYABLE_KINDS, Evidence, Incident, Kind, Role, Severity
-from sidecar.observations.findings import ROLE_ORDER, VAGUE, Finding, Milestone
+from sidecar.observations.errors import ROLE_ORDER, VAGUE, Finding, Milestone
 
 KEY_PREFIX = "log:"
 MAX_SUPPORTING_LINES = 6

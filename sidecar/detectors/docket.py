@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from sidecar.detectors.base import Run
 from sidecar.detectors.cases import KEY_PREFIX, Case, key_of
-from sidecar.detectors.ledger import MAX_INCIDENTS
+from sidecar.incidents.store import MAX_INCIDENTS
 from sidecar.model import Kind
-from sidecar.observations.findings import Finding
+from sidecar.observations.errors import Finding
 
 MAX_PENDING = 30
 

@@ -3,8 +3,8 @@
 from sidecar.detectors.base import Run
 from sidecar.model import Incident, Kind, Role, Severity
 from sidecar.observations import SIGNAL_BASE
-from sidecar.observations.findings import SPECIFIC, VAGUE, Finding
-from sidecar.parsing.exit_codes import SHELL_CODES, STOP_ADVICE, Ending, decode_exit
+from sidecar.observations.errors import SPECIFIC, VAGUE, Finding
+from sidecar.parsing.errors.exit_codes import SHELL_CODES, STOP_ADVICE, Ending, decode_exit
 
 SIGINT, SIGKILL, SIGTERM = 2, 9, 15
 STOP_SIGNALS = {SIGINT: "SIGINT (Ctrl-C)", SIGTERM: "SIGTERM"}

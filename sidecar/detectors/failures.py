@@ -9,7 +9,7 @@ from sidecar.detectors.docket import Docket
 from sidecar.detectors.exit_status import KILLED, STOP_SIGNALS, explain_exit
 from sidecar.model import Kind, Role
 from sidecar.observations import Advance, LogEnd, Observation, Reading, SignalSeen
-from sidecar.observations.findings import ROLE_ORDER, Elaboration, Finding, Milestone
+from sidecar.observations.errors import ROLE_ORDER, Elaboration, Finding, Milestone
 
 MAX_HELD = 64
 NEAR_LINES, NEAR_SECONDS = 25, 10

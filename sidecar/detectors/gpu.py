@@ -3,10 +3,10 @@
 from typing import Any
 
 from sidecar.detectors.base import Detector, Run
-from sidecar.detectors.xids import REBOOT, RESET, XIDS, Gravity, Meaning
 from sidecar.model import Evidence, GpuReading, Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
+from sidecar.rules.xids import REBOOT, RESET, XIDS, Gravity, Meaning
 
 MAX_GPUS = 64
 MAX_XID_CODES = 64

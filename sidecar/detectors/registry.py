@@ -3,13 +3,13 @@
 from sidecar.detectors.base import Detector
 from sidecar.detectors.failures import FailureDetector
 from sidecar.detectors.gpu import GpuDetector
-from sidecar.detectors.gradient import GradientDetector
-from sidecar.detectors.liveness import LivenessDetector
-from sidecar.detectors.loss import LossDetector
+from sidecar.detectors.loss_spike import SpikeDetector
 from sidecar.detectors.lost_output import LostOutputDetector
+from sidecar.detectors.nan_gradient import GradientDetector
+from sidecar.detectors.nan_loss import LossDetector
 from sidecar.detectors.resources import ResourceDetector
 from sidecar.detectors.slowdown import SlowdownDetector
-from sidecar.detectors.spike import SpikeDetector
+from sidecar.detectors.stall.detector import LivenessDetector
 
 DETECTORS: tuple[type[Detector], ...] = (
     LossDetector,

@@ -7,7 +7,7 @@ from sidecar.detectors.shortage import ADVICE, Shortage, title, usage
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.hardware import HOST, Capacity, OomKills
-from sidecar.wording import size
+from sidecar.text import size
 
 OOM_KILL_KEY = "memory:oom-kill"
 MEMORY_KEY, SHM_KEY = "memory:low", "shm:/dev/shm"

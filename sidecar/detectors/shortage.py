@@ -5,7 +5,7 @@ import math
 from sidecar.detectors.depletion import Decline, Depletion
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations.hardware import HOST, Capacity
-from sidecar.wording import size, span
+from sidecar.text import size, span
 
 RESERVE_SHARE = 0.05
 MAX_RESERVE_BYTES = 2 << 30

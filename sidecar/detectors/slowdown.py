@@ -5,13 +5,14 @@ from statistics import median
 from typing import NamedTuple
 
 from sidecar.detectors.base import Detector, Run
-from sidecar.detectors.stalls.blame import loader_workers, waits_for_input
-from sidecar.detectors.stalls.cast import Actor, Cast
-from sidecar.detectors.stalls.wording import duration, place, reword
+from sidecar.detectors.stall.blame import loader_workers, waits_for_input
+from sidecar.detectors.stall.cast import Actor, Cast
+from sidecar.detectors.stall.wording import place, reword
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations import Advance, LogGap, Observation, OutputBlocked
 from sidecar.observations.processes import Inspection
 from sidecar.rules.frames import Meaning, built_in_frames
+from sidecar.text import step_time
 
 KEY = "slowdown"
 SLOW_FACTOR = 2.0
@@ -144,7 +145,7 @@ class SlowdownDetector(Detector):
         waiting = [trainer for trainer in self._sightings if trainer]
         loader = len(waiting) > LOADER_SHARE * len(self._sightings)
         summary = f"Training is {now / usual:.1f} times slower than before"
-        reason = f"The pace has stayed this low for {duration(lasted)}."
+        reason = f"The pace has stayed this low for {step_time(lasted)}."
         advice = (
             "Look for what changed: other work on the machine, a throttled GPU, a slow rank or network, a new phase."
         )
@@ -158,7 +159,7 @@ class SlowdownDetector(Detector):
         incident = Incident(
             kind=Kind.SLOWDOWN,
             severity=Severity.WARNING,
-            summary=f"{summary}: a step takes {duration(now)}, up from {duration(usual)}.",
+            summary=f"{summary}: a step takes {step_time(now)}, up from {step_time(usual)}.",
             reason=reason,
             advice=advice,
             step=self.run.tracker.progress.step,

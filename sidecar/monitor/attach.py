@@ -15,16 +15,16 @@ import psutil
 from sidecar.model import UserError
 from sidecar.monitor.loop import Monitor
 from sidecar.monitor.plan import make_plan
-from sidecar.outputs.style import Style
+from sidecar.render.style import Style
 from sidecar.settings import Settings
 from sidecar.sources.base import Source
-from sidecar.sources.captured import CapturedLogs, CapturedSource
+from sidecar.sources.captured_job import CapturedLogs, CapturedSource
 from sidecar.sources.gpu import GpuSource
 from sidecar.sources.logs import LogSource
 from sidecar.sources.metrics_files import MetricsSource
 from sidecar.sources.resources import ResourceSource
 from sidecar.sources.target import TargetSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 
 def attach(settings: Settings) -> NoReturn:

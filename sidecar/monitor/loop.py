@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 import psutil
 
 from sidecar.detectors.base import Run
-from sidecar.detectors.guard import Guard
 from sidecar.engine import Engine, Identity
 from sidecar.model import History, Report, Snapshot
 from sidecar.monitor.plan import Plan
@@ -21,10 +20,10 @@ from sidecar.monitor.rule_cache import load_signatures
 from sidecar.monitor.stop import Stopper
 from sidecar.observations import JobExit, Observation
 from sidecar.observations.processes import Inspection
-from sidecar.outputs.archive import read_report, read_series, run_folder
+from sidecar.record.archive import read_report, read_series, run_folder
 from sidecar.sources.base import Source
 from sidecar.sources.processes import ProcessSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 TICK_SECONDS = 1.0
 EARLY_TICK_SECONDS = 0.3
@@ -72,7 +71,7 @@ class Monitor:
         self.engine.redactor.learn_urls(settings.urls)
         if restarted:
             self._carry_on(plan)
-        self._publisher = Publisher(plan, self.engine.snapshot(), self._history, Guard(self._run.blind_spots), say)
+        self._publisher = Publisher(plan, self.engine.snapshot(), self._history, self.engine.guard, say)
         self._processes = ProcessSource(tree, settings.stacks)
         self._inspections_asked = 0
         self._pollers: list[Poller] = []
@@ -86,7 +85,7 @@ class Monitor:
 
     def follow(self, sources: Iterable[Source]) -> None:
         """Watches until the job has ended, or `ending` is set."""
-        self._pollers = [Poller(source, self.deliver) for source in (self._processes, *sources)]
+        self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in (self._processes, *sources)]
         while not (self._run.exit or self.ending):
             news = self._run.ledger.revision != self._published_revision
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due

@@ -3,17 +3,17 @@
 import threading
 from collections.abc import Callable, Iterable
 
-from sidecar.model import BlindSpot
-from sidecar.observations import Backlog, Observation, SourceStatus
+from sidecar.guard import Guard
+from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import Source
 
 RETRY_SECONDS = 5.0
 
 
 class Poller:
-    def __init__(self, source: Source, deliver: Callable[[Observation], None]) -> None:
+    def __init__(self, source: Source, deliver: Callable[[Observation], None], guard: Guard) -> None:
         self.name = source.name
-        self._source, self._deliver = source, deliver
+        self._source, self._deliver, self._guard = source, deliver, guard
         self._status = SourceStatus(source=source.name, up=True)
         self._failed = False
         self._stopping = False
@@ -39,18 +39,17 @@ class Poller:
         self.done = True
 
     def _poll(self, poll: Callable[[], Iterable[Observation]]) -> None:
-        name = self._source.name
-        try:
-            for observation in poll():
-                if isinstance(observation, SourceStatus) and observation.source == name:
-                    self._status = observation
-                self._deliver(observation)
-        except Exception as error:
-            self._failed = True
-            spot = BlindSpot("internal_error", f"The {name} source raised {error!r:.200}. Please report it.")
-            self._deliver(SourceStatus(source=name, up=False, blind_spots=(*self._status.blind_spots, spot)))
-            self._deliver(Backlog(source=name, catching_up=False))
-        else:
-            if self._failed:
-                self._failed = False
-                self._deliver(self._status)
+        had_failed = self._failed
+        self._failed = not self._guard.call(f"the {self.name} source", self._pass_on, poll)
+        if self._failed:
+            self._deliver(SourceStatus(source=self.name, up=False, blind_spots=self._status.blind_spots))
+            self._deliver(CatchingUp(source=self.name, catching_up=False))
+        elif had_failed:
+            self._deliver(self._status)
+
+    def _pass_on(self, poll: Callable[[], Iterable[Observation]]) -> bool:
+        for observation in poll():
+            if isinstance(observation, SourceStatus) and observation.source == self.name:
+                self._status = observation
+            self._deliver(observation)
+        return True

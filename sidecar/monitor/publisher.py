@@ -4,17 +4,17 @@ import threading
 import time
 from collections.abc import Callable
 
-from sidecar.detectors.guard import Guard
+from sidecar.guard import Guard
+from sidecar.incidents.changes import changes_between
 from sidecar.model import History, Incident, Snapshot
-from sidecar.monitor.changes import changes_between
-from sidecar.monitor.destinations import destinations
 from sidecar.monitor.plan import Plan
-from sidecar.outputs.archive import run_folder
 from sidecar.outputs.base import Output
 from sidecar.outputs.notices import Notices
 from sidecar.outputs.record import Record
+from sidecar.outputs.registry import destinations
 from sidecar.outputs.server import Server
-from sidecar.outputs.verdict import remark, verdict
+from sidecar.record.archive import run_folder
+from sidecar.render.verdict import remark, verdict
 
 DELIVERY_SECONDS = 10.0
 HURRIED_DELIVERY_SECONDS = 1.0

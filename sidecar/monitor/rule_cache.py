@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from sidecar.outputs.files import write_whole
-from sidecar.parsing.signatures import Signatures
+from sidecar.parsing.errors.signatures import Signatures
 from sidecar.rules.packs import load_rules
 from sidecar.settings import xdg_folder
+from sidecar.system.files import write_whole
 
 SLOTS = 16
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from sidecar.detectors.base import Run
-from sidecar.detectors.stalls.wording import stacks_of
+from sidecar.detectors.stall.wording import stacks_of
 from sidecar.model import Incident, Kind, Progress, Report, Snapshot
 from sidecar.monitor.termination import Termination
 from sidecar.observations import JobExit
 from sidecar.observations.processes import Inspection
 from sidecar.settings import Settings
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 EXIT_RETRYABLE, EXIT_FINAL = 75, 70
 NAN_SECONDS = 10.0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 STACKS_SECONDS = 10.0
 KILL_SECONDS = 5.0

@@ -32,7 +32,7 @@ from sidecar.sources.gpu import GpuSource
 from sidecar.sources.logs import LogSource
 from sidecar.sources.metrics_files import MetricsSource
 from sidecar.sources.resources import ResourceSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 _STREAMS = {Message.STDOUT: "stdout", Message.STDERR: "stderr", Message.MERGED: "output"}
 _IMPATIENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -40,6 +40,9 @@ class Reading(Observation, frozen=True, kw_only=True):
     source: str
     line: int | None = None
     text: str = ""
+    """The whole line. It is masked and cut only where it is shown."""
+    rule: str = ""
+    """The progress format that read it, for `scan --explain`."""
     from_file: bool = False
     """From a metrics file, which may lag behind the log and repeat its steps."""
     training: bool = True
@@ -47,10 +50,21 @@ class Reading(Observation, frozen=True, kw_only=True):
     step: int | None = None
     total_steps: int | None = None
     epoch: int | float | None = None
+    total_epochs: int | None = None
     losses: dict[str, float] = {}
     learning_rate: float | None = None
     grad_norm: float | None = None
     rank: int | None = None
+
+
+class Ignored(Observation, frozen=True, kw_only=True):
+    """A line that looked like an error or like progress, and was set aside. Made only for `scan --explain`."""
+
+    source: str
+    line: int | None
+    text: str
+    rule: str
+    why: str
 
 
 class Advance(Observation, frozen=True, kw_only=True):
@@ -69,7 +83,7 @@ class SourceStatus(Observation, frozen=True, kw_only=True):
     blind_spots: tuple[BlindSpot, ...] = ()
 
 
-class Backlog(Observation, frozen=True, kw_only=True):
+class CatchingUp(Observation, frozen=True, kw_only=True):
     """While a source catches up on the past, nothing is announced and no pace is learned."""
 
     source: str

@@ -7,13 +7,13 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from sidecar.incidents.announcer import Announcer, Topic
+from sidecar.incidents.policy import PEER_KINDS
 from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
-from sidecar.outputs.announcer import Announcer, Topic
 from sidecar.outputs.delivery import Courier, Delivered, Send
 from sidecar.outputs.endpoint import Endpoint
-from sidecar.outputs.message import evidence_lines, inert
-from sidecar.outputs.metrics import identity
-from sidecar.outputs.policy import PEER_KINDS
+from sidecar.render.message import evidence_lines, inert
+from sidecar.render.metrics import identity
 
 # Alertmanager forgets its alerts when it restarts.
 RESEND_SECONDS = 30

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from sidecar.model import Change, Incident, Snapshot
 from sidecar.outputs.base import Output
-from sidecar.outputs.style import Style
-from sidecar.outputs.verdict import notice
+from sidecar.render.style import Style
+from sidecar.render.verdict import notice
 
 WARNING_DELAY_SECONDS = 3.0
 """An error that ends the job is a warning for a moment first. The verdict will tell of it."""

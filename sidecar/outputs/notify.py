@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from sidecar.incidents.announcer import Announcement, Announcer
 from sidecar.model import Change, Report, Severity, Snapshot, UserError
-from sidecar.outputs import message
-from sidecar.outputs.announcer import Announcement, Announcer
 from sidecar.outputs.delivery import Courier, Delivered, DeliveryError, Rejected, Send
 from sidecar.outputs.endpoint import BAD_CONTENT
+from sidecar.render import message
 
 # These wake someone for any message at all, so they get neither warnings nor recoveries.
 PAGER_SCHEMES = frozenset(

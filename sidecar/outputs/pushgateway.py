@@ -6,8 +6,8 @@ from functools import partial
 from sidecar.model import Snapshot
 from sidecar.outputs.delivery import Send
 from sidecar.outputs.endpoint import Endpoint
-from sidecar.outputs.metrics import CONTENT_TYPE, exposition, identity
 from sidecar.outputs.mirror import Mirror
+from sidecar.render.metrics import CONTENT_TYPE, exposition, identity
 
 
 class Pushgateway(Mirror):

@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 
 from sidecar.model import Change, History, Snapshot
-from sidecar.outputs.archive import EVENTS, FORMAT, REPORT, SERIES, Event, Series, prune
 from sidecar.outputs.background import BackgroundWriter
 from sidecar.outputs.base import Output
-from sidecar.outputs.files import write_whole
 from sidecar.outputs.report_file import report_json
+from sidecar.record.archive import EVENTS, FORMAT, REPORT, SERIES, Event, Series, prune
+from sidecar.system.files import write_whole
 
 REPORT_SECONDS = 5.0
 SERIES_SECONDS = 30.0

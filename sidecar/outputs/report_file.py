@@ -8,9 +8,9 @@ import msgspec
 from sidecar.model import Change, Report, Snapshot
 from sidecar.outputs.background import BackgroundWriter
 from sidecar.outputs.base import Output
-from sidecar.outputs.files import write_whole
-from sidecar.outputs.style import Style
-from sidecar.outputs.verdict import verdict
+from sidecar.render.style import Style
+from sidecar.render.verdict import verdict
+from sidecar.system.files import write_whole
 
 TERMINATION_MESSAGE_BYTES = 4096
 

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 from sidecar.model import Change, History, Snapshot
 from sidecar.outputs.base import Output
-from sidecar.outputs.metrics import exposition
 from sidecar.outputs.report_file import report_json
 from sidecar.outputs.scrapers import Scrapers
+from sidecar.render.metrics import exposition
 from sidecar.settings import DEFAULT_HOST, DEFAULT_PORT, split_address
 
 PORTS_TO_TRY = 100
@@ -92,7 +92,7 @@ class Server(Output):
             return HTTPStatus.FORBIDDEN, _TEXT, b"This holds log text. Beyond loopback it needs --expose-status.\n"
         if path == "/status":
             return HTTPStatus.OK, "application/json", report_json(snapshot.report)
-        from sidecar.outputs.page import page  # most runs never show it
+        from sidecar.render.page import page  # most runs never show it
 
         html = page(snapshot.report, self._history(), refresh=not self._final)
         return HTTPStatus.OK, "text/html; charset=utf-8", html.encode()

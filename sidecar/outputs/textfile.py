@@ -4,9 +4,9 @@ from pathlib import Path
 
 from sidecar.model import Snapshot
 from sidecar.outputs.delivery import DeliveryError
-from sidecar.outputs.files import write_whole
-from sidecar.outputs.metrics import exposition
 from sidecar.outputs.mirror import Mirror
+from sidecar.render.metrics import exposition
+from sidecar.system.files import write_whole
 
 READABLE_BY_ALL = 0o644  # whatever the umask: node_exporter runs as another user
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import msgspec
 
+from sidecar.incidents.announcer import Announcer
 from sidecar.model import Change, Incident, Report, Snapshot
-from sidecar.outputs.announcer import Announcer
 from sidecar.outputs.delivery import Courier, Delivered, Send
 from sidecar.outputs.endpoint import Endpoint
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from sidecar.observations import Observation
-from sidecar.parsing.lines import LineSplitter
+from sidecar.parsing.errors.signatures import FailureReader, Signatures
+from sidecar.parsing.lines.splitter import LineSplitter
 from sidecar.parsing.progress import ProgressReader
-from sidecar.parsing.signatures import FailureReader, Signatures
 
 Placed = Sequence[tuple[int, Observation]]
 

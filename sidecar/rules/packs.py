@@ -9,7 +9,7 @@ from sidecar.model import UserError
 from sidecar.rules.parse import parse_pack, validate_pack
 from sidecar.rules.schema import Pack, Rule
 
-BUILT_IN_FOLDER = Path(__file__).with_name("builtin")
+BUILT_IN_FOLDER = Path(__file__).with_name("errors")
 
 
 class RuleSet:

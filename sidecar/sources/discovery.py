@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from sidecar.parsing.formats.recognise import has_metrics_name
+from sidecar.parsing.metrics_files.recognise import has_metrics_name
 from sidecar.sources.files.cursor import Identity, Stamp, identity_at, identity_of, stamp_of
 from sidecar.sources.files.naming import SYSTEM_FOLDERS, is_foreign_folder
 from sidecar.sources.files.pace import Pace

@@ -11,8 +11,8 @@ from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
 from sidecar.sources.base import Source
 from sidecar.sources.gpu_share import GpuShare
-from sidecar.sources.nvml import Device, Inventory, Measured, Nvml, Processes, Question, Unavailable, XidEvent
-from sidecar.sources.tree import JobTree
+from sidecar.system.nvml import Device, Inventory, Measured, Nvml, Processes, Question, Unavailable, XidEvent
+from sidecar.system.process_tree import JobTree
 
 POLL_SECONDS = 2.0
 NEVER_SECONDS = 86_400.0

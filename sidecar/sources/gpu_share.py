@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from sidecar.sources.nvml import Device, XidEvent
-from sidecar.sources.tree import JobTree
+from sidecar.system.nvml import Device, XidEvent
+from sidecar.system.process_tree import JobTree
 
 MAX_ENVIRONMENTS = 32
 HOST_PID_NAMESPACE = "pid:[4026531836]"

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from sidecar.model import BlindSpot
 from sidecar.observations.processes import Inspection, ProcessDetail, ProcessSample, ThreadStack, Wait
-from sidecar.sources import procfs, stacks
-from sidecar.sources.sockets import tcp_bytes
 from sidecar.sources.sweeps import is_fork
+from sidecar.system import proc as procfs
+from sidecar.system import pyspy as stacks
+from sidecar.system.tcp import tcp_bytes
 
 StackMode = Literal["off", "nonblocking", "blocking"]
 

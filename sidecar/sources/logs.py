@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from io import FileIO
 
 from sidecar.model import BlindSpot
-from sidecar.observations import Backlog, Observation, SourceStatus
+from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import Source
 from sidecar.sources.files.cursor import Identity, identity_at, open_regular
 from sidecar.sources.files.events import FolderEvents
@@ -17,7 +17,7 @@ from sidecar.sources.files.log_files import LogFiles
 from sidecar.sources.files.log_health import LogHealth
 from sidecar.sources.files.naming import has_log_name, unrotated
 from sidecar.sources.files.patterns import Pattern
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 INTERVAL, INTERVAL_PER_LOG, MAX_INTERVAL = 0.5, 0.02, 2.0
 HURRIED_INTERVAL, HURRIED_SECONDS = 0.01, 1.0
@@ -84,10 +84,10 @@ class LogSource(Source):
         if not last:
             self._events.watch([*(pattern.home for pattern in self._patterns), *map(os.path.dirname, outputs)])
         if backlog:
-            yield Backlog(source=self.name, catching_up=True)
+            yield CatchingUp(source=self.name, catching_up=True)
         yield from self._files.read(paths, held=self._outputs, skip=first and self._resume)
         if backlog:
-            yield Backlog(source=self.name, catching_up=False)
+            yield CatchingUp(source=self.name, catching_up=False)
         hurried = time.monotonic() - self._files.rotated_at < HURRIED_SECONDS
         self.interval = HURRIED_INTERVAL if hurried else min(MAX_INTERVAL, INTERVAL + INTERVAL_PER_LOG * len(paths))
         if (status := self._current_status(matches)) != self._status:

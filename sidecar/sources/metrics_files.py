@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sidecar.observations import Backlog, Observation, SourceStatus
+from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import Source
 from sidecar.sources.discovery import folders_named_by
 from sidecar.sources.files import processes
@@ -15,7 +15,7 @@ from sidecar.sources.files.events import FolderEvents
 from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.named_metrics import NamedMetrics
 from sidecar.sources.files.naming import checkpoint_of, damage_in, shown, summed_up
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 INTERVAL = 1.0
 
@@ -80,13 +80,13 @@ class MetricsSource(Source):
 
     def _readings(self, tails: list[MetricsTail], *, backlog: bool) -> Iterator[Observation]:
         if backlog and tails:
-            yield Backlog(source=self.name, catching_up=True)
+            yield CatchingUp(source=self.name, catching_up=True)
         for tail in tails:
             yield from tail.read()
         if backlog and tails:
             for tail in tails:
                 yield from tail.read()  # settles the last step, which may be the one that resolves an incident
-            yield Backlog(source=self.name, catching_up=False)
+            yield CatchingUp(source=self.name, catching_up=False)
 
     def _start_discovery(self) -> Claims | None:
         since = watched_since = self._since

@@ -7,8 +7,8 @@ import time
 import psutil
 
 from sidecar.observations.hardware import OomKills
-from sidecar.sources.cgroup import Cgroup, host_oom_kills
-from sidecar.sources.tree import JobTree
+from sidecar.system.cgroup import Cgroup, host_oom_kills
+from sidecar.system.process_tree import JobTree
 
 DYING_SECONDS = 0.2
 """The counter rises just before the victim is signalled."""

@@ -11,7 +11,7 @@ from sidecar.observations import Observation, SourceStatus
 from sidecar.sources.base import Source
 from sidecar.sources.inspections import Inspector, StackMode
 from sidecar.sources.sweeps import Sweeper
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 SWEEP_CPU_SHARE = 0.001
 MIN_INTERVAL = 2.0

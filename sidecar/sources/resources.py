@@ -10,10 +10,10 @@ from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.hardware import Capacity
 from sidecar.sources.base import Source
-from sidecar.sources.cgroup import Cgroup, Layout, find_cgroup, membership, tightest_memory
-from sidecar.sources.disks import Disks, measure
 from sidecar.sources.oom import OomCounters, resident_bytes
-from sidecar.sources.tree import JobTree
+from sidecar.system.cgroup import Cgroup, Layout, find_cgroup, membership, tightest_memory
+from sidecar.system.disks import Disks, measure
+from sidecar.system.process_tree import JobTree
 
 CALM_SECONDS = 2.0
 BUSY_SECONDS = 0.5

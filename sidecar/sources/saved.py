@@ -16,9 +16,9 @@ from typing import BinaryIO, cast
 
 from sidecar.model import UserError
 from sidecar.observations import LogChunk, LogEnd, Observation, SourceStatus
-from sidecar.parsing.formats.json_lines import JsonLinesReader
-from sidecar.parsing.formats.readings import RowHistory, RowInterpreter
-from sidecar.parsing.formats.recognise import (
+from sidecar.parsing.metrics_files.json_lines import JsonLinesReader
+from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
+from sidecar.parsing.metrics_files.recognise import (
     HEAD_BYTES,
     JSON_SUFFIXES,
     TABLE_SUFFIXES,
@@ -28,9 +28,9 @@ from sidecar.parsing.formats.recognise import (
     quantities_in,
     reader_for,
 )
-from sidecar.parsing.formats.records import RecordReader
-from sidecar.parsing.formats.rows import Row, RowReader
-from sidecar.parsing.formats.table import TableReader
+from sidecar.parsing.metrics_files.records import RecordReader
+from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.metrics_files.table import TableReader
 from sidecar.sources.files.naming import checkpoint_of, damage_in, shown, summed_up, unrotated
 from sidecar.sources.files.run_folder import oldest_first, run_files
 

@@ -14,7 +14,7 @@ from sidecar.observations import JobExit, Observation, SourceStatus
 from sidecar.sources.base import Source
 from sidecar.sources.files import processes
 from sidecar.sources.files.cursor import STAMP_SLACK
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 EXIT_FILE_PATIENCE = 2.0
 """Seconds that a shell wrapper is given to write down the status of a process that has ended."""

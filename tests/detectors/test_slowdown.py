@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sidecar.model import Kind, Severity
-from sidecar.observations import Backlog, Reading
+from sidecar.observations import CatchingUp, Reading
 from sidecar.observations.processes import Wait
 from tests.simulation import FETCHING, Job
 
@@ -77,6 +77,6 @@ def test_bursts_from_a_metrics_file_are_measured_by_their_steps():
 
 def test_old_lines_set_no_standard():
     job = Job()
-    job.observe(Backlog(source="logs", catching_up=True))
-    job.train(1000, 0.01).observe(Backlog(source="logs", catching_up=False))
+    job.observe(CatchingUp(source="logs", catching_up=True))
+    job.train(1000, 0.01).observe(CatchingUp(source="logs", catching_up=False))
     assert job.train(100, 1).incidents == []

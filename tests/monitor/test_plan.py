@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.monitor.plan import make_plan
-from sidecar.outputs.style import Style
+from sidecar.render.style import Style
 from sidecar.settings import Settings
 
 

@@ -1,3 +1,4 @@
+from sidecar.guard import Guard
 from sidecar.monitor import pollers
 from sidecar.monitor.pollers import Poller
 from sidecar.observations import LogChunk, SourceStatus
@@ -18,12 +19,12 @@ class Flaky(Source):
 
 def test_a_source_that_raises_is_down_until_it_works_again_and_still_gets_its_last_poll(monkeypatch):
     monkeypatch.setattr(pollers, "RETRY_SECONDS", 0)
-    seen, source = [], Flaky()
-    poller = Poller(source, seen.append)
+    seen, source, guard = [], Flaky(), Guard()
+    poller = Poller(source, seen.append, guard)
     until(lambda: source.polls > 2)
     poller.stop()
     until(lambda: poller.done)
     statuses = [observation for observation in seen if isinstance(observation, SourceStatus)]
     assert [status.up for status in statuses] == [True, False, True]
-    assert "ZeroDivisionError" in statuses[1].blind_spots[0].message
+    assert "ZeroDivisionError" in guard.blind_spots()[0].message
     assert seen[-1].data == b"last words"

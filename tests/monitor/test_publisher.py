@@ -4,10 +4,10 @@ import urllib.request
 
 import pytest
 
-from sidecar.detectors.guard import Guard
+from sidecar.guard import Guard
 from sidecar.monitor.plan import make_plan
 from sidecar.monitor.publisher import Publisher
-from sidecar.outputs.style import Style
+from sidecar.render.style import Style
 from sidecar.settings import Settings
 from tests.live import get, stepping, until
 from tests.replay import Replay
@@ -53,7 +53,7 @@ def test_nobody_is_waited_for_if_nobody_scraped(lab):
 def test_of_a_backlog_only_what_is_still_open_is_announced(tmp_path, last_loss, notices):
     replay, said = Replay(), []
     plan = make_plan(Settings(listen="off", state_dir=str(tmp_path)), ["train.py"], Style())
-    publisher = Publisher(plan, replay.engine.snapshot(), replay.engine.history, Guard({}), said.append)
+    publisher = Publisher(plan, replay.engine.snapshot(), replay.engine.history, Guard(), said.append)
     for step, loss in enumerate(["nan", *[0.5] * 20, last_loss]):
         replay.print(f"step {step} loss {loss}")
         publisher.publish(replay.engine.snapshot(), catching_up=True)

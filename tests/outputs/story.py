@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from sidecar.incidents.changes import changes_between
 from sidecar.model import Evidence, Incident, Kind, Report, Severity, Snapshot
-from sidecar.monitor.changes import changes_between
 
 START = 1_800_000_000.0
 

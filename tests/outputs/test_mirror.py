@@ -1,10 +1,10 @@
 import os
 import stat
 
-from sidecar.outputs.metrics import exposition
 from sidecar.outputs.mirror import REFRESH_SECONDS
 from sidecar.outputs.pushgateway import Pushgateway
 from sidecar.outputs.textfile import Textfile
+from sidecar.render.metrics import exposition
 from tests.live import get, until
 from tests.outputs.story import Story, failure
 from tests.receivers import RealPushgateway

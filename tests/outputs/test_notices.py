@@ -1,6 +1,6 @@
-from sidecar.monitor.changes import changes_between
+from sidecar.incidents.changes import changes_between
 from sidecar.outputs.notices import MAX_NOTICES, Notices
-from sidecar.outputs.style import Style
+from sidecar.render.style import Style
 from tests.replay import Replay
 
 TRACEBACK = "Traceback (most recent call last):\nKeyError: 'image'"

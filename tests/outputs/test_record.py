@@ -6,11 +6,12 @@ import stat
 import msgspec
 import pytest
 
+from sidecar.incidents.changes import changes_between
 from sidecar.model import UserError
-from sidecar.monitor.changes import changes_between
-from sidecar.outputs import archive, record
-from sidecar.outputs.archive import EVENTS, REPORT, SERIES, find_run, read_report, read_series, run_folder
+from sidecar.outputs import record
 from sidecar.outputs.record import Record
+from sidecar.record import archive
+from sidecar.record.archive import EVENTS, REPORT, SERIES, find_run, read_report, read_series, run_folder
 from tests.live import FIXTURES, until
 from tests.replay import START, Replay
 

@@ -9,7 +9,7 @@ import pytest
 from sidecar.detectors import gpu as detector
 from sidecar.model import GpuReading
 from sidecar.sources import gpu as source
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests import nvml
 from tests.live import stepping, until
 from tests.replay import Replay

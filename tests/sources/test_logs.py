@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.observations import Backlog, LogChunk, LogEnd
+from sidecar.observations import CatchingUp, LogChunk, LogEnd
 from sidecar.sources import logs
 from sidecar.sources.files import events, log_health, pace
 from sidecar.sources.logs import LogSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests.live import python, stepping, until
 from tests.metrics_files import Polled, append, pieces
 
@@ -106,9 +106,9 @@ def test_only_what_was_there_already_is_a_backlog(log):
     followed = Followed(log).poll()
     append(log, "new\n")
     told = [
-        o.catching_up if isinstance(o, Backlog) else o.data
+        o.catching_up if isinstance(o, CatchingUp) else o.data
         for o in followed.end().seen
-        if hasattr(o, "data") or isinstance(o, Backlog)
+        if hasattr(o, "data") or isinstance(o, CatchingUp)
     ]
     assert told == [True, b"old\n", False, b"new\n"]
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.observations import Backlog
+from sidecar.observations import CatchingUp
 from sidecar.sources.files import events, pace
 from sidecar.sources.metrics_files import MetricsSource
 from sidecar.sources.saved import SavedRun
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests.live import job, stepping, until
 from tests.metrics_files import Polled, append, pieces, readings, sample
 
@@ -98,7 +98,7 @@ def test_each_checkpoint_adds_only_its_new_steps(tmp_path, pattern):
 def test_the_last_step_is_passed_on_once_the_writer_pauses():
     followed = follow(sample("tensorboardx")).poll()
     assert followed.steps == [1, 2, 3, 4, 5]
-    assert [o.catching_up for o in followed.seen if isinstance(o, Backlog)] == [True, False]
+    assert [o.catching_up for o in followed.seen if isinstance(o, CatchingUp)] == [True, False]
 
 
 def test_a_second_monitor_knows_the_header_but_skips_the_rows(tmp_path):

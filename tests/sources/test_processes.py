@@ -10,9 +10,11 @@ import pytest
 
 from sidecar.observations import SourceStatus
 from sidecar.observations.processes import Inspection, ProcessSweep, Wait
-from sidecar.sources import inspections, procfs, stacks
+from sidecar.sources import inspections
 from sidecar.sources.processes import ProcessSource
-from sidecar.sources.tree import JobTree
+from sidecar.system import proc as procfs
+from sidecar.system import pyspy as stacks
+from sidecar.system.process_tree import JobTree
 from tests.live import python, until
 from tests.ptrace import needs_stacks
 

@@ -10,7 +10,7 @@ import pytest
 
 from sidecar.observations.hardware import Capacity
 from sidecar.sources import resources
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests.limits import MIB, MemoryLimit, small_disk, with_small_shm
 from tests.live import SIDECAR, python, stepping, until
 from tests.replay import Replay

@@ -10,7 +10,7 @@ from sidecar.model import UserError
 from sidecar.observations import JobExit
 from sidecar.sources import target
 from sidecar.sources.target import TargetSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests.live import SIDECAR, python, stepping, until
 from tests.metrics_files import Polled, append, backdate
 

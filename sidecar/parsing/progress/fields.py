@@ -6,9 +6,9 @@ from itertools import pairwise
 from operator import attrgetter
 
 from sidecar.parsing.names import COUNTERS, TRAINING_WORDS, Meaning, Quantity, Standing, meaning_of
+from sidecar.parsing.numbers import INTEGER, VALUE, Span
 from sidecar.parsing.progress.idioms import IDIOMS, Form, masked, without_colours, without_noise, without_wrappers
 from sidecar.parsing.progress.labels import ELSEWHERE, FILLERS, Label, read_label
-from sidecar.parsing.progress.numbers import INTEGER, VALUE, Span
 
 _LABEL_CHARS = 160
 _UNNAMED_STEP = Meaning(Quantity.STEP, preference=9)

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sidecar.parsing.progress.numbers import INTEGER, VALUE, Span
+from sidecar.parsing.numbers import INTEGER, VALUE, Span
 
 MASK = "\0"
 """Stands in for text that has been dealt with, so that offsets stay true."""

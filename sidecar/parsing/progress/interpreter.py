@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from sidecar.observations import Observation, Reading
 from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
 from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, Standing, as_counter, as_epoch, standing_of
+from sidecar.parsing.numbers import Span, all_finite, number
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.idioms import Form
 from sidecar.parsing.progress.layouts import Layout
-from sidecar.parsing.progress.numbers import Span, all_finite, number
 from sidecar.parsing.progress.patterns import UserPatterns
 from sidecar.parsing.progress.shapes import shape_of
 from sidecar.parsing.progress.tables import Header, with_digits

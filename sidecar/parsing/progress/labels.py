@@ -15,7 +15,7 @@ from sidecar.parsing.names import (
     word_set,
     words_of,
 )
-from sidecar.parsing.progress.numbers import Span
+from sidecar.parsing.numbers import Span
 
 MAX_CACHED_LABELS = 4096
 _MAX_TAG_CHARS = 6

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, Quantity, Standing
+from sidecar.parsing.numbers import Span, is_non_finite
 from sidecar.parsing.progress import context
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.fields import Field, fields_of
 from sidecar.parsing.progress.idioms import MASK, Form
-from sidecar.parsing.progress.numbers import Span, is_non_finite
 
 _HINT = re.compile(
     r"loss|cost|step|it(?:er|r|/s|[ :=]+0)|ep(?:o?ch|[ :=]+0)|batch|norm|update|round|entropy|smoothl|nll|xent|trl"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import re2
 
 from sidecar.observations import Reading
+from sidecar.parsing.lines.ranks import rank_of
 from sidecar.parsing.names import as_counter, as_epoch, without_averages
-from sidecar.parsing.progress.numbers import number
-from sidecar.parsing.ranks import rank_of
+from sidecar.parsing.numbers import number
 
 
 class UserPatterns:

@@ -14,9 +14,9 @@ from itertools import chain
 import hyperscan
 
 from sidecar.observations import Observation, Reading
-from sidecar.parsing.block import Block
+from sidecar.parsing.lines.block import Block
+from sidecar.parsing.numbers import NON_FINITE_CANDIDATES, all_finite
 from sidecar.parsing.progress.interpreter import Interpreter
-from sidecar.parsing.progress.numbers import NON_FINITE_CANDIDATES, all_finite
 from sidecar.parsing.progress.recent import RecentLines
 
 WHOLE_BYTES = 512 * 1024

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import hyperscan
 
-from sidecar.parsing.block import Block
+from sidecar.parsing.lines.block import Block
 
 
 class RecentLines:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from sidecar.parsing.lines.ranks import rank_span
+from sidecar.parsing.numbers import TO_SHAPE, VALUE, Span, is_non_finite
 from sidecar.parsing.progress.idioms import without_prefix
 from sidecar.parsing.progress.layouts import Layout, layouts_of
-from sidecar.parsing.progress.numbers import TO_SHAPE, VALUE, Span, is_non_finite
 from sidecar.parsing.progress.tables import Header, header_of, row_layouts
-from sidecar.parsing.ranks import rank_span
 
 MAX_CACHED_SHAPES = 2048
 MAX_CACHED_SHAPE_BYTES = 1024

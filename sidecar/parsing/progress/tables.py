@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, Meaning, Quantity, Standing, meaning_of, word_set
+from sidecar.parsing.numbers import INTEGER, TO_SHAPE, VALUE, Span
 from sidecar.parsing.progress.layouts import Layout, layouts_of
-from sidecar.parsing.progress.numbers import INTEGER, TO_SHAPE, VALUE, Span
 
 Header = tuple[str, ...]
 

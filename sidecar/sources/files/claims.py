@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from sidecar.parsing.formats.recognise import HEAD_BYTES, has_metrics_name, is_training_record, reader_for
+from sidecar.parsing.metrics_files.recognise import HEAD_BYTES, has_metrics_name, is_training_record, reader_for
 from sidecar.sources.discovery import FolderWatch
 from sidecar.sources.files.birth import born_at
 from sidecar.sources.files.cursor import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
@@ -13,7 +13,7 @@ from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.naming import checkpoint_of, stream_of
 from sidecar.sources.files.ownership import Ownership
 from sidecar.sources.files.pace import Pace
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 MAX_FOLLOWED = 32
 MAX_CANDIDATES = 1024

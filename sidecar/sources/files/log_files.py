@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator
 from io import FileIO
 
 from sidecar.observations import LogChunk, LogEnd, Observation
-from sidecar.parsing.formats.recognise import binary_kind
+from sidecar.parsing.metrics_files.recognise import binary_kind
 from sidecar.sources.files.cursor import (
     Cursor,
     Identity,

@@ -7,11 +7,11 @@ from io import FileIO
 from pathlib import PurePath
 
 from sidecar.observations import Reading
-from sidecar.parsing.formats.readings import RowHistory, RowInterpreter
-from sidecar.parsing.formats.recognise import HEAD_BYTES, reader_for
-from sidecar.parsing.formats.records import RecordReader
-from sidecar.parsing.formats.rows import Row, RowReader
-from sidecar.parsing.formats.text import LineReader
+from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
+from sidecar.parsing.metrics_files.recognise import HEAD_BYTES, reader_for
+from sidecar.parsing.metrics_files.records import RecordReader
+from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.metrics_files.text import LineReader
 from sidecar.sources.files.cursor import Cursor, Stamp, bytes_at, open_regular, stamp_of, status_of
 from sidecar.sources.files.naming import shown, stream_of, unrotated
 from sidecar.sources.files.rotation import is_rotation_of, relatives

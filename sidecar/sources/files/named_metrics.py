@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sidecar.parsing.formats.records import RecordReader
-from sidecar.parsing.formats.table import TableReader
+from sidecar.parsing.metrics_files.records import RecordReader
+from sidecar.parsing.metrics_files.table import TableReader
 from sidecar.sources.files.claims import may_hold_metrics, records_training
 from sidecar.sources.files.cursor import Identity, Stamp, end_of, identity_of, stamp_of
 from sidecar.sources.files.metrics_tail import MetricsTail

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from sidecar.model import BlindSpot
-from sidecar.parsing.formats.recognise import TRAINER_STATE
-from sidecar.parsing.formats.rows import RowReader
+from sidecar.parsing.metrics_files.recognise import TRAINER_STATE
+from sidecar.parsing.metrics_files.rows import RowReader
 
 MAX_LISTED = 3
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")

@@ -10,7 +10,7 @@ from sidecar.sources.discovery import folders_named_by
 from sidecar.sources.files import processes
 from sidecar.sources.files.cursor import STAMP_SLACK
 from sidecar.sources.files.pace import Pace
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 MAX_NEIGHBOURS = 256
 REMEMBERED_SECONDS = 120.0

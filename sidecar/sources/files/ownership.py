@@ -15,7 +15,7 @@ from sidecar.sources.files import processes
 from sidecar.sources.files.cursor import identity_of
 from sidecar.sources.files.job_output import MAX_PROCESSES, output_files
 from sidecar.sources.files.neighbours import Neighbour, Neighbours, is_within
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 
 MAX_SIBLINGS = 200
 _EVENT_FILE = re.compile(r".*tfevents\.\d+\.(?P<host>.+?)(?:\.(?P<pid>\d+)\.\d+(?:\.\D.*)?)?")

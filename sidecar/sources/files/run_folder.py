@@ -5,7 +5,7 @@ import os
 import re
 from collections import deque
 
-from sidecar.parsing.formats.recognise import has_metrics_name
+from sidecar.parsing.metrics_files.recognise import has_metrics_name
 from sidecar.sources.files.naming import checkpoint_of, generation, has_log_name, is_foreign_folder, unrotated
 
 MAX_ENTRIES = 200_000

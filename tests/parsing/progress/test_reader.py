@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sidecar.model import Kind
 from sidecar.observations import Reading
-from sidecar.parsing.block import Block
+from sidecar.parsing.lines.block import Block
 from sidecar.parsing.progress import ProgressReader, reader
 from tests.replay import Replay, scan
 

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from sidecar.observations import Backlog
+from sidecar.observations import CatchingUp
 from sidecar.sources.discovery import folders_named_by
 from sidecar.sources.files import claims, events, pace
 from sidecar.sources.metrics_files import MetricsSource
-from sidecar.sources.tree import JobTree
+from sidecar.system.process_tree import JobTree
 from tests.live import until
 from tests.metrics_files import Polled, append, backdate, sample
 
@@ -234,4 +234,4 @@ def test_attach_catches_up_on_a_file_once_it_sees_the_job_write_it(lab):
     watched = job.watched(attached=True)
     job.write("metrics.csv", "3,0.4\n")
     assert watched.poll().steps == [1, 2, 3] and "other/metrics.csv" in watched.spots["metrics_owner_unknown"]
-    assert [o.catching_up for o in watched.seen if isinstance(o, Backlog)] == [True, False]
+    assert [o.catching_up for o in watched.seen if isinstance(o, CatchingUp)] == [True, False]

@@ -1,0 +1,253 @@
+"""A finding as an incident: what happened, why we think so, what to do next, and the stacks that show it."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from sidecar.detectors.stall.blame import Condition, Finding
+from sidecar.detectors.stall.cast import Actor, Cast, Strand
+from sidecar.incidents.store import Ledger
+from sidecar.model import Evidence, Incident, Kind, Role, Severity
+from sidecar.observations.processes import Frame, Inspection, Wait
+from sidecar.rules.frames import Meaning, built_in_frames
+from sidecar.text import span, step_time
+
+MAX_STACKS = 6
+MAX_FRAMES = 20
+MAX_RANKS_NAMED = 8
+
+_BLOCKED = {
+    Wait.LOCK: "waiting for a lock",
+    Wait.SLEEP: "sleeping",
+    Wait.POLL: "waiting",
+    Wait.READ: "blocked in a read",
+    Wait.SOCKET: "blocked on a socket",
+    Wait.DISK: "blocked on storage",
+    Wait.CHILD: "waiting for a child process",
+}
+_HANG_ADVICE = {
+    Wait.LOCK: "Look for a deadlock: find what holds the lock, or should have signalled it, among the other threads.",
+    Wait.SOCKET: "Check the service at the other end, and give the call a timeout.",
+    Wait.DISK: "Check the file system that it uses, above all a network mount, and the kernel's log.",
+    Wait.CHILD: "Check what the child process is waiting for.",
+}
+_IF_NORMAL = "If such a pause is normal for this job, set --stall-after above it."
+
+
+class Silence(NamedTuple):
+    seconds: float
+    step: int | None
+    step_seconds: float | None
+
+    def __str__(self) -> str:
+        after = "" if self.step is None else f" after step {self.step}"
+        return f"No progress for {span(self.seconds)}{after}"
+
+    @property
+    def usual(self) -> str:
+        return f"A step usually takes {step_time(self.step_seconds)}. " if self.step_seconds else ""
+
+
+class _Words(NamedTuple):
+    what: str
+    reason: str
+    advice: str
+
+
+def reword(ledger: Ledger, key: str, incident: Incident) -> None:
+    """Gives a known incident the latest words. Its count, step and first sighting stay."""
+    fields = ("kind", "severity", "summary", "reason", "advice", "rank", "role", "details", "evidence")
+    ledger.revise(key, **{field: getattr(incident, field) for field in fields})
+
+
+def place(frame: Frame) -> str:
+    return str(Frame(frame.function, PurePosixPath(frame.file).name, frame.line))
+
+
+def describe(finding: Finding, silence: Silence, severity: Severity) -> Incident:
+    culprit = finding.culprit
+    assert culprit
+    words = _WORDS[finding.condition](finding, culprit)
+    waits_only = finding.condition is Condition.WAITING_ON_PEER
+    strands = _strands(finding, culprit)
+    details: dict[str, Any] = {"silent_seconds": round(silence.seconds), "pid": culprit.pid}
+    if finding.worker:
+        details["worker_pid"] = finding.worker.pid
+    if finding.strand and (line := finding.strand.line):
+        details |= {"function": line.function, "file": line.file, "line": line.line}
+    if ranks := _ranks(finding.waiters):
+        details["waiting_ranks"] = ranks
+    details["stacks"] = [_stack(actor, strand) for actor, strand in strands]
+    return Incident(
+        kind=finding.kind,
+        severity=severity,
+        summary=f"{silence}: {words.what}.",
+        reason=silence.usual + words.reason,
+        advice=words.advice,
+        step=silence.step,
+        rank=culprit.rank if finding.stands_out else finding.ended_rank,
+        role=Role.CONSEQUENCE if waits_only and finding.remote_peers else Role.CAUSE,
+        details=details,
+        evidence=_evidence(finding, culprit, strands),
+    )
+
+
+def describe_unseen(silence: Silence, severity: Severity) -> Incident:
+    return Incident(
+        kind=Kind.HANG,
+        severity=severity,
+        summary=f"{silence}: the job is stuck, busy with something that prints no progress, or gone.",
+        reason=f"{silence.usual}Its processes are not visible, so its log and metrics are all there is to go by.",
+        advice=f"Check that the job is still running. Attach with --pid or --match to learn the cause. {_IF_NORMAL}",
+        step=silence.step,
+        details={"silent_seconds": round(silence.seconds)},
+    )
+
+
+def _starved(finding: Finding, trainer: Actor) -> _Words:
+    worker, strand = finding.worker, finding.strand
+    if worker:
+        how = f"and its loader worker (pid {worker.pid}) is {_doing(worker, strand)}"
+    elif strand and strand is not trainer.main:
+        how = f"and its loader thread is stuck{_at(strand)}"
+    else:
+        how = _doing(trainer, strand)
+    what = f"{_name(trainer)} is {'' if worker or trainer.main else 'probably '}waiting for data, {how}"
+    if trainer.main:
+        sign = "Two looks at its stack found it asking the loader for a batch"
+    elif worker:
+        sign = "There are no stacks, but /proc shows it polling for a batch that the worker has not finished"
+    else:
+        sign = "There are no stacks, but /proc shows PyTorch, with no loader workers, in an endless read"
+    advice = (
+        "Check the storage or service that the data comes from, and the sample being read. Give such reads a timeout."
+    )
+    if worker and worker.stopped:
+        advice = f"Resume the worker with `kill -CONT {worker.pid}`, and find out what stopped it."
+    elif (worker or trainer).detail.wait is Wait.LOCK and worker:
+        advice = "A lock that was held when the worker was forked never opens. Try the `spawn` start method."
+    return _Words(what, f"{sign}, while {_idle(finding)}.{_others(finding)}", advice)
+
+
+def _blocked(finding: Finding, culprit: Actor) -> _Words:
+    reason = f"Between two looks {_idle(finding)}."
+    if culprit.main:
+        reason += " Its stack shows no wait for data or for another rank."
+    else:
+        reason += " There are no stacks, so the line is unknown, and a wait for data or a peer cannot be ruled out."
+    advice = _HANG_ADVICE.get(culprit.detail.wait, f"Find out what it is waiting for. {_IF_NORMAL}")
+    if culprit.stopped:
+        advice = f"Resume it with `kill -CONT {culprit.pid}`, and find out what stopped it."
+    elif not culprit.main:
+        advice = f"See where it is with `sudo py-spy dump --pid {culprit.pid}` or a debugger. {_IF_NORMAL}"
+    who = _name(culprit) if finding.stands_out else "the job"
+    return _Words(f"{who} is {_doing(culprit, finding.strand)}", reason + _others(finding), advice)
+
+
+def _waiting(finding: Finding, shown: Actor) -> _Words:
+    spin = " The GPUs read as fully used but draw little power, as in a collective that waits." * bool(
+        finding.spinning_gpus
+    )
+    reason = f"Two looks found every rank here at the same place, waiting, with no data moving.{spin}"
+    if Meaning.RENDEZVOUS in shown.meanings:
+        advice = "Check that every rank was started, and that all of them can reach the master's address and port."
+        return _Words(f"{_names(finding.waiters)} waiting for the other ranks to join{_at(shown.main)}", reason, advice)
+    if finding.ended_rank is not None:
+        what = f"rank {finding.ended_rank} has exited, and {_names(finding.waiters)} waiting for it{_at(shown.main)}"
+        return _Words(what, reason, "Find out why that rank ended early: an error, or fewer batches than the others.")
+    if finding.remote_peers:
+        advice = "See the other nodes' reports: the culprit is the rank that is not waiting, or else the network."
+        return _Words(f"{_names(finding.waiters)} waiting for a rank on another node{_at(shown.main)}", reason, advice)
+    advice = (
+        "Check that all ranks make the same collective calls in the same order, with equally many batches. "
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL and NCCL_DEBUG=INFO show which call differs."
+    )
+    return _Words(f"all {len(finding.waiters)} ranks are waiting for each other{_at(shown.main)}", reason, advice)
+
+
+def _busy(finding: Finding, busiest: Actor) -> _Words:
+    where = f"{_name(busiest)} is busy{_at(finding.strand)}" if finding.strand else "the job is still busy"
+    sign = "Every look found it at the same line, with no data moving" if finding.still else "It is not idle"
+    reason = f"{sign} ({finding.cores:.0%} of a core): long work, or an endless loop."
+    return _Words(where, reason, f"Check whether this much work without a step is expected. {_IF_NORMAL}")
+
+
+_WORDS = {
+    Condition.STARVED: _starved,
+    Condition.BLOCKED: _blocked,
+    Condition.WAITING_ON_PEER: _waiting,
+    Condition.WORKING: _busy,
+}
+
+
+def _name(trainer: Actor) -> str:
+    return "the trainer" if trainer.rank is None else f"rank {trainer.rank}"
+
+
+def _ranks(actors: Sequence[Actor]) -> list[int]:
+    return sorted(actor.rank for actor in actors if actor.rank is not None)
+
+
+def _names(actors: Sequence[Actor]) -> str:
+    """The subject of a sentence, with its verb."""
+    if len(actors) == 1:
+        return f"{_name(actors[0])} is"
+    if len(_ranks(actors)) < len(actors) or len(actors) > MAX_RANKS_NAMED:
+        return f"{len(actors)} ranks are"
+    return f"ranks {', '.join(map(str, _ranks(actors)))} are"
+
+
+def _others(finding: Finding) -> str:
+    return f" Meanwhile {_names(finding.waiters)} only waiting for it." if finding.waiters else ""
+
+
+def _idle(finding: Finding) -> str:
+    return f"it used {finding.cores:.1%} of a core and moved no data to speak of"
+
+
+def _at(strand: Strand | None) -> str:
+    return f" at {place(strand.line)}" if strand and strand.line else ""
+
+
+def _doing(actor: Actor, strand: Strand | None) -> str:
+    return ("stopped" if actor.stopped else _BLOCKED.get(actor.detail.wait, "idle")) + _at(strand)
+
+
+def _strands(finding: Finding, culprit: Actor) -> list[tuple[Actor, Strand]]:
+    """The guilty thread, its trainer, the user's other threads there, then one waiting rank for each place."""
+    threads = [s for s in culprit.strands if s.in_users_code and Meaning.BACKGROUND not in s.meanings]
+    places = {waiter.main.frames: waiter for waiter in reversed(finding.waiters) if waiter.main}
+    chosen = [(finding.worker or culprit, finding.strand), (culprit, culprit.main)]
+    chosen += [(culprit, strand) for strand in threads[: MAX_STACKS // 2]]
+    chosen += [(waiter, waiter.main) for waiter in places.values()]
+    return list(dict.fromkeys((actor, strand) for actor, strand in chosen if strand and strand.frames))[:MAX_STACKS]
+
+
+def stacks_of(inspection: Inspection) -> list[dict[str, Any]]:
+    """The trainers' stacks in the form of `details["stacks"]`, for an incident of any kind."""
+    trainers = Cast(inspection, built_in_frames(), 0).trainers
+    return [_stack(trainer, trainer.main) for trainer in trainers if trainer.main][:MAX_STACKS]
+
+
+def _stack(actor: Actor, strand: Strand) -> dict[str, Any]:
+    frames = [str(frame) for frame in strand.frames[:MAX_FRAMES]]
+    return {"pid": actor.pid, "rank": actor.rank, "thread": strand.stack.thread, "frames": frames}
+
+
+def _evidence(finding: Finding, culprit: Actor, strands: list[tuple[Actor, Strand]]) -> tuple[Evidence, ...]:
+    def label(actor: Actor) -> str:
+        rank = "" if actor.rank is None else f"rank {actor.rank}, "
+        return f"{rank}{'worker ' * (actor is finding.worker)}pid {actor.pid}"
+
+    if not strands:
+        actors = dict.fromkeys(actor for actor in (finding.worker, culprit, *finding.waiters) if actor)
+        state = "busy" if finding.condition is Condition.WORKING else None
+        return tuple(
+            Evidence("processes", None, f"{label(a)} ({a.sample.name}): {state or _doing(a, None)}") for a in actors
+        )
+    lines = ((actor, strand.stack.thread, strand.line) for actor, strand in strands)
+    return tuple(
+        Evidence("stacks", None, f"{label(actor)}, {thread}: {line}" + f": {line.code}" * bool(line.code))
+        for actor, thread, line in lines
+        if line
+    )

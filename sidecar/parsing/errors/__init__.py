@@ -1,0 +1,1 @@
+"""Finds error messages, tracebacks and crash reports in a log."""

@@ -1,0 +1,170 @@
+"""Follows one process's Python traceback, with its chain, line by line.
+
+Prefixes need not be known: whatever stands before a frame, the source below it is indented further.
+"""
+
+import re
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from sidecar.model import Evidence
+from sidecar.observations.errors import Finding
+from sidecar.parsing.errors.frames import Frame, python_frame
+
+MAX_FRAMES = 200
+MAX_STRAY_LINES = 30
+MAX_MESSAGE_LINES = 12
+
+HEADER = re.compile(r"(?<!C\+\+ )Traceback \(most recent call last\)")
+IGNORED = r"Exception ignored (?:in|on|while)|Error in (?:atexit|sys\.exitfunc)|--- Logging error ---"
+ASIDE = r"Exception in thread |exception was never retrieved"
+
+_LINK = re.compile(
+    r"(?P<handling>During handling of the above)|(?P<cause>was the direct cause of the following)"
+    r"|(?P<nested>Original\s*$|terminated with the following error|RemoteTraceback|in user code:)"
+)
+_REST = r"(?::(?: +(?P<message>.*))?|\s*)$"
+_ANY_NAME = re.compile(r"(?P<type>(?:[\w<>]+\.){1,12}\w+|_?[A-Z][a-z]+[A-Z]\w+|Empty|Full|error)" + _REST)
+_KNOWN_NAME = r"(?P<type>(?:\w+\.){0,12}(?:[A-Z_]\w{0,60})?(?:Error|Exception|Interrupt|NotMet|StopIteration))"
+_ERROR_NAME = re.compile(r"(?<![\w.'\"(=])(?<!raise )(?<!except )" + _KNOWN_NAME + r"(?: ?\([\w. ]+\))?" + _REST)
+_BARE_ERROR = re.compile(
+    r"(?: {1,4}\d+: )?(?:\(\w+ pid=\d+\) |\S{1,30}[\]>:] ?){0,3}"
+    + _KNOWN_NAME
+    + r": +(?P<message>(?![-+]?[\d.]+|nan\b|None$).+)"
+)
+_DECORATION = re.compile(r"[│╭╰└]|-> +\d+ |(?:^|[:)\]]) {3,}\d+ |\[Previous line repeated")
+_NEW_RECORD = re.compile(r"\d\d:\d\d:\d\d|terminate called|\d%\||^\S*(?:ERROR|WARNING|INFO|wandb|srun|slurmstepd)\b")
+
+
+class Part(Enum):
+    STACK = auto()
+    """A frame or its source, which may quote any error."""
+    EXCEPTION = auto()
+    MESSAGE = auto()
+    """May continue the exception's message."""
+    STRAY = auto()
+
+
+class Raised(NamedTuple):
+    type: str
+    message: str
+
+    def __str__(self) -> str:
+        name = self.type.rpartition(".")[2]
+        name = name if name[0].isupper() else self.type
+        return f"{name}: {self.message}" if self.message else name
+
+
+def bare_exception(line: str) -> Raised | None:
+    """An exception printed without its traceback."""
+    found = _BARE_ERROR.match(line)
+    return Raised(found["type"], found["message"].strip()) if found and found["type"] != "Error" else None
+
+
+class Traceback:
+    def __init__(self, origin: int, *, ignored: bool = False, aside: bool = False) -> None:
+        self.origin = origin
+        self.frames: list[Frame] = []
+        self.source = ""
+        """The line of code in the innermost frame."""
+        self.raised: Raised | None = None
+        self.link: str | None = None
+        """How the current stack hangs on the one before: `handling`, `cause` or `nested`."""
+        self.handled = False
+        self.finding: Finding | None = None
+        """The most telling one so far."""
+        self.cut_short = False
+        """The last line was part of a stack under a header: an exception is still to come."""
+        self._ignored, self._aside = ignored, aside
+        self._has_header = self._linked = self._below_frame = False
+        self._in_stack = True
+        self._margin = 0
+        self._lines_left = MAX_STRAY_LINES
+
+    @property
+    def over(self) -> bool:
+        return self._lines_left <= 0
+
+    @property
+    def ignored(self) -> bool:
+        """Python went on regardless."""
+        return self._ignored or self._starts_in("__del__", "_run_finalizers", "_exitfunc", "_run_exitfuncs")
+
+    @property
+    def start(self) -> Literal["top", "inside", "aside"]:
+        if self._aside or self._starts_in("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed", "_serve"):
+            return "aside"
+        return "top" if self._starts_in("<module>", "_run_module_as_main") else "inside"
+
+    @property
+    def stack(self) -> tuple[str, ...]:
+        """The frames' lines, and the innermost line of source."""
+        return (*(frame.evidence.text for frame in self.frames), self.source) if self.frames else ()
+
+    @property
+    def expects_stack(self) -> bool:
+        return self._linked or self.raised is None
+
+    def expect_inner(self) -> None:
+        """The exception only wraps another, which its message quotes."""
+        self._linked = True
+
+    def read(self, evidence: Evidence) -> Part:
+        line = evidence.text
+        below_frame, self._below_frame = self._below_frame, False
+        if header := HEADER.search(line):
+            self.frames, self._margin, self._has_header, self._linked = [], header.start(), True, False
+            return self._stack_line()
+        if frame := python_frame(evidence):
+            return self._frame_line(frame)
+        if not line.strip() or self._margin - 2 <= len(line.rstrip()) <= self._margin:
+            return Part.STACK
+        indented = line[self._margin : self._margin + 4].isspace()
+        if self._in_stack:
+            self.source = line if indented and below_frame else self.source
+            return self._stack_line() if indented or _DECORATION.search(line) else self._after_stack(line)
+        return Part.STACK if indented and below_frame else self._message_line(line)
+
+    def _starts_in(self, *functions: str) -> bool:
+        return bool(self.frames) and self.frames[0].place.rpartition(" ")[2] in functions
+
+    def _stack_line(self) -> Part:
+        self._in_stack, self.cut_short, self._lines_left = True, self._has_header, MAX_STRAY_LINES
+        return Part.STACK
+
+    def _frame_line(self, frame: Frame) -> Part:
+        self._margin, self._below_frame = max(0, frame.column - 2), True
+        if self._linked:
+            self.frames, self._linked = [], False
+        elif not self._in_stack:  # TensorFlow lists where a node was defined, and only then what went wrong
+            self._lines_left = MAX_MESSAGE_LINES
+            return Part.STACK
+        if len(self.frames) >= MAX_FRAMES:
+            del self.frames[1]
+        self.frames.append(frame)
+        self.source = ""
+        return self._stack_line()
+
+    def _after_stack(self, line: str) -> Part:
+        self.cut_short = False
+        found = (self._has_header and _ANY_NAME.match(line, self._margin)) or _ERROR_NAME.search(line)
+        if not found:
+            self._lines_left -= 1 if self._has_header else MAX_STRAY_LINES // 2
+            return Part.STRAY
+        self.raised = Raised(found["type"], (found["message"] or "").strip())
+        self._in_stack, self._lines_left = False, MAX_MESSAGE_LINES
+        self._margin = min(self._margin, found.start())
+        self.follow_link(line)
+        return Part.EXCEPTION
+
+    def _message_line(self, line: str) -> Part:
+        self._lines_left -= 1
+        if not self.follow_link(line) and not self._linked and _NEW_RECORD.search(line[self._margin :]):
+            self._lines_left = 0
+            return Part.STRAY
+        return Part.MESSAGE
+
+    def follow_link(self, line: str) -> bool:
+        if link := _LINK.search(line):
+            self.link, self._linked, self._lines_left = link.lastgroup, True, MAX_MESSAGE_LINES
+        return bool(link)

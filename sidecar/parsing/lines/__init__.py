@@ -1,0 +1,1 @@
+"""Raw bytes, cut anywhere, to blocks of whole and cleaned lines."""

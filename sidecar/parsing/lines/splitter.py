@@ -1,0 +1,112 @@
+"""Raw bytes, cut anywhere, to blocks of whole and cleaned lines."""
+
+import re
+
+from sidecar.parsing.lines.block import Block, count_lines
+from sidecar.parsing.lines.collectors import Unwrapper
+from sidecar.parsing.lines.encoding import Utf8Transcoder, repair_lines
+
+MAX_LINE_BYTES = 16384
+
+_TO_FIRST_COLUMN = re.compile(rb"\x1b\[[01]?G")
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\r\n]*(?:\x07|\x1b\\)|[()][0-B]|[78=>M])?")
+_REWIND = re.compile(rb"\x08{8,}")  # how Keras redraws its bar
+_RETURNS = re.compile(rb"\r\r+")
+_RETURN_AND_NEWLINE = re.compile(rb"\r\n")  # twice as fast as `bytes.replace`
+_LINE_WITH_BACKSPACE = re.compile(rb"(?<![^\r\n])[^\r\n\x08]*\x08[^\r\n]*")
+# Our notices quote the job's errors and end up in its log. `sidecar: NAME: reason` is the job failing to start.
+_OUR_WORDS = re.compile(rb"(?<![^\s:])sidecar: (?:warning|(?!\S+: ))[^\r\n]*")
+
+
+class LineSplitter:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._transcoder = Utf8Transcoder()
+        self._unwrapper = Unwrapper()
+        self._pending = b""
+        self._after_return = False
+        self._line = 1
+        self._position = 0
+
+    def feed(self, data: bytes) -> Block | None:
+        return self._split(self._unwrapper.feed(self._transcoder.feed(data)))
+
+    def flush(self) -> Block | None:
+        """The last line, though it never ended."""
+        rest, self._pending = self._pending + self._unwrapper.flush(), b""
+        return self._split(rest if rest.endswith(b"\n") else rest + b"\r") if rest else None
+
+    def flush_redraw(self) -> Block | None:
+        """A progress bar's latest state. It has no end until the next redraw, which may be minutes away."""
+        return self._split(b"\r") if self._after_return and self._pending else None
+
+    def skip_line(self) -> None:
+        """Forgets the unfinished line, whose end was lost."""
+        self._unwrapper.flush()
+        self._pending = b""
+
+    def _split(self, data: bytes) -> Block | None:
+        data = self._pending + data
+        if b"\0" in data:
+            data = data.replace(b"\0", b"")
+        if b"\x08" in data:
+            data = _REWIND.sub(b"\r", data)
+        data = _cut_long_lines(data)
+        end = _last_line_end(data, 0, len(data))
+        self._pending = data[end:]
+        lines = self._clean(data[:end])
+        if not lines:
+            return None
+        block = Block(self._source, lines, self._line, self._position)
+        self._line += count_lines(lines)
+        self._position += len(lines)
+        return block
+
+    def _clean(self, lines: bytes) -> bytes:
+        if b"\x1b" in lines:
+            lines = _ESCAPE.sub(b"", _TO_FIRST_COLUMN.sub(b"\r", lines))
+        lines = repair_lines(lines)
+        if b"\x08" in lines:
+            lines = _LINE_WITH_BACKSPACE.sub(_overtyped, lines)
+        if lines.rfind(b"sidecar: ") >= 0:  # backwards, the search keys on the "s" and not on every space
+            lines = _OUR_WORDS.sub(b"", lines)
+        if self._after_return:
+            # A run of carriage returns and the newline after it end one line, also across blocks.
+            lines = lines.lstrip(b"\r")
+            if lines.startswith(b"\n"):
+                lines, self._after_return = lines[1:], False
+                self._line += 1
+        if b"\r" in lines:
+            lines = _RETURN_AND_NEWLINE.sub(b"\n", _RETURNS.sub(b"\r", lines))
+        if lines:
+            self._after_return = lines.endswith(b"\r")
+        return lines
+
+
+def _last_line_end(data: bytes, start: int, end: int) -> int:
+    newline = data.rfind(b"\n", start, end)
+    return max(newline, data.rfind(b"\r", max(start, newline), end)) + 1
+
+
+def _cut_long_lines(data: bytes) -> bytes:
+    """Ends overlong lines early, between words if possible. `data` begins at a line's start."""
+    pieces, copied, start = [], 0, 0
+    while len(data) - start > MAX_LINE_BYTES:
+        limit = start + MAX_LINE_BYTES
+        if not (end := _last_line_end(data, start, limit)):
+            end = data.rfind(b" ", limit - MAX_LINE_BYTES // 8, limit) + 1 or limit
+            pieces.append(data[copied:end])
+            copied = end
+        start = end
+    return b"\r".join([*pieces, data[copied:]]) if pieces else data
+
+
+def _overtyped(match: re.Match[bytes]) -> bytes:
+    """The line as a terminal would show it."""
+    shown: list[str] = []
+    column = 0
+    for index, text in enumerate(match[0].decode().split("\b")):
+        column = max(0, column - bool(index))
+        shown[column : column + len(text)] = text
+        column += len(text)
+    return "".join(shown).encode()

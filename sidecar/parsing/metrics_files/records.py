@@ -1,0 +1,123 @@
+"""Binary files of length-prefixed records: cutting them up, finding the way back after damage, grouping by step."""
+
+import struct
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.names import meaning_of
+
+MAX_HELD_RECORD_BYTES = 1 << 20
+"""Larger records are images, graphs and embeddings. They are counted off as they pass."""
+MAX_RECORD_BYTES = 1 << 31
+MAX_FOOTHOLD_BYTES = 1 << 16
+"""After damage only a small record is believed: a false length would swallow all the good ones behind it."""
+MAX_TAGS_PER_ROW = 256
+MAX_TAG_BYTES = 256
+HF_SUMMARY_TAG, HF_SUMMARY_KEY = "train/train_runtime", "train_runtime"
+"""Opens Hugging Face's closing summary, which shares the last step's number but is not a step."""
+
+
+class Scalar(NamedTuple):
+    tag: str
+    value: float
+    step: int
+    written_at: float | None
+
+
+class RecordReader(RowReader):
+    header_bytes: ClassVar[int]
+    trailer_bytes: ClassVar[int]
+    probe_bytes: ClassVar[int]
+    """How much of a record `payload_size` looks at."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sound_records = 0
+        self._buffer = bytearray()
+        self._offset = 0
+        self._passing = 0
+        self._lost = False
+        self._row: Row | None = None
+
+    @classmethod
+    def payload_size(cls, probe: bytes) -> int | None:
+        """None if no record starts with these bytes."""
+        raise NotImplementedError
+
+    def _next_start(self, data: bytearray, position: int) -> int | None:
+        """The next place from `position` on where a record might start."""
+        raise NotImplementedError
+
+    def _scalars(self, payload: bytes, trailer: bytes) -> list[Scalar]:
+        """Raises ValueError or struct.error for a damaged record."""
+        raise NotImplementedError
+
+    def feed(self, data: bytes) -> Iterator[Row]:
+        passed = min(self._passing, len(data))
+        self._passing -= passed
+        self._offset += passed
+        self._buffer += memoryview(data)[passed:]
+        return self._read(final=False)
+
+    def settle(self) -> list[Row]:
+        row, self._row = self._row, None
+        return [row] if row else []
+
+    def finish(self) -> Iterator[Row]:
+        yield from self._read(final=True)
+        if self._buffer or self._passing:
+            self._lose(0)
+        yield from self.settle()
+
+    def _read(self, *, final: bool) -> Iterator[Row]:
+        buffer, position = self._buffer, 0
+        while len(buffer) - position >= self.probe_bytes:
+            size = self.payload_size(bytes(buffer[position : position + self.probe_bytes]))
+            scalars = None
+            if size is not None and not (self._lost and size > MAX_FOOTHOLD_BYTES):
+                start = position + self.header_bytes
+                end = start + size + self.trailer_bytes
+                if size > MAX_HELD_RECORD_BYTES:
+                    self._passing = max(0, end - len(buffer))
+                    position = end - self._passing
+                    continue
+                if end <= len(buffer):
+                    scalars = self._try(bytes(buffer[start : start + size]), bytes(buffer[start + size : end]))
+                elif not final:
+                    break
+            if scalars is None:
+                # The length may be the damaged part, or a crash may have cut the record short: do not trust it.
+                self._lose(position)
+                found = self._next_start(buffer, position + 1)
+                position = len(buffer) - self.probe_bytes + 1 if found is None else found
+                continue
+            position, self._lost = end, False
+            self.sound_records += 1
+            for scalar in scalars:
+                yield from self._group(scalar)
+        del buffer[:position]
+        self._offset += position
+
+    def _try(self, payload: bytes, trailer: bytes) -> list[Scalar] | None:
+        try:
+            return self._scalars(payload, trailer)
+        except (ValueError, struct.error):
+            return None
+
+    def _lose(self, position: int) -> None:
+        if not self._lost:
+            self._skip(f"byte {self._offset + position}")
+        self._lost = True
+
+    def _group(self, scalar: Scalar) -> list[Row]:
+        """Writers put each tag in a record of its own; a step's tags belong together."""
+        tag, row = HF_SUMMARY_KEY if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
+        if tag != HF_SUMMARY_KEY and meaning_of(tag) is None:
+            return []
+        has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
+        if row and has_room and row.step == scalar.step and tag != HF_SUMMARY_KEY:
+            row.values[tag] = scalar.value
+            return []
+        self._row = Row(values={tag: scalar.value}, step=scalar.step, written_at=scalar.written_at)
+        return [row] if row else []

@@ -1,0 +1,143 @@
+"""CSV and TSV, as Lightning, Keras and Ultralytics write them and as people save them."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sidecar.parsing.metrics_files.rows import Row
+from sidecar.parsing.metrics_files.text import PHASE_NAMES, LineReader, number_in
+from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of
+
+SEPARATORS = ",;\t|"
+MAX_LINES_PER_ROW = 8
+"""A quoted cell may hold line breaks, but a stray quote must not swallow the file."""
+MAX_HEADER_WORDS = 6
+_WHOLE = (Quantity.STEP, Quantity.TOTAL_STEPS)
+_ESSENTIAL = (Quantity.LOSS, Quantity.STEP, Quantity.EPOCH)
+_METRIC_NAME_COLUMNS = ("tag", "metric", "key", "name")
+_NUMBER = re.compile(r"[-+]?(?:[\d.,]+(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_HOLDS_A_VALUE = re.compile(r"[=:]\s*[-+]?(?:\.?\d|nan|inf)|\s(?:\d+\.\d|nan$)", re.IGNORECASE)
+
+
+class Column(NamedTuple):
+    position: int
+    name: str
+    whole: bool = False
+    essential: bool = True
+    """Nonsense in it costs the whole row, not just the cell."""
+
+
+class Header(NamedTuple):
+    separator: str
+    width: int
+    columns: list[Column]
+    """Only those that say something about progress."""
+    phase: int | None
+    name_and_value: tuple[int, int] | None
+    """In a long table each row holds one metric: the columns of its name and its value."""
+
+
+class TableReader(LineReader):
+    def __init__(self, header: Header | None = None) -> None:
+        super().__init__()
+        self.header = header
+        self._has_rows = False
+        self._open_quote: list[tuple[str, int]] = []
+
+    def successor(self) -> "TableReader":
+        """A rotated file often starts with no header."""
+        return TableReader(self.header)
+
+    def finish(self) -> Iterator[Row]:
+        yield from super().finish()
+        while self._open_quote:
+            yield from self._give_up_on_quote()
+
+    def _rows(self, text: str, number: int, *, complete: bool) -> Iterator[Row]:
+        if self._open_quote or (self.header and _opens_quote(text, self.header.separator)):
+            self._open_quote.append((text, number))
+            text, number = " ".join(line for line, _ in self._open_quote), self._open_quote[0][1]
+            if text.count('"') % 2:
+                if len(self._open_quote) >= MAX_LINES_PER_ROW:
+                    yield from self._give_up_on_quote()
+                return
+            self._open_quote = []
+        if not text.strip(SEPARATORS + ' "') or text.startswith("```"):
+            return
+        try:
+            row = self._row(text, number, complete=complete)
+        except (ValueError, csv.Error):
+            # Not numbers: the header, a new header further down, a title, a row of units, a comment, or damage.
+            header = header_in(text.lstrip("# "))
+            if header and (not self._has_rows or len(header.columns) > 1):
+                self.header = header
+            elif self.header and not text.startswith("#") and (self._has_rows or re.search(r"\d", text)):
+                self._skip(f"line {number}")
+            return
+        if row:
+            self._has_rows = True
+            yield row
+
+    def _give_up_on_quote(self) -> Iterator[Row]:
+        (_, number), *rest = self._open_quote
+        self._open_quote = []
+        self._skip(f"line {number}")
+        for text, number in rest:
+            yield from self._rows(text, number, complete=True)
+
+    def _row(self, text: str, number: int, *, complete: bool) -> Row | None:
+        if not (header := self.header):
+            raise ValueError("no header yet")
+        cells = _cells(text, header.separator)
+        short = len(cells) < header.width
+        if any(cell.strip() for cell in cells[header.width :]) or (short and (len(cells) == 1 or not complete)):
+            raise ValueError("the row does not fit the header")
+        cells += [""] * (header.width - len(cells))
+        wanted = header.columns
+        if header.name_and_value and meaning_of(name := cells[header.name_and_value[0]].strip()):
+            wanted = [*wanted, Column(header.name_and_value[1], name)]
+        values = {}
+        for position, name, whole, essential in wanted:
+            try:
+                if cells[position] and (value := number_in(cells[position], whole=whole)) is not None:
+                    values[name] = value
+            except ValueError:
+                if essential:
+                    raise
+        held_out = header.phase is not None and cells[header.phase].strip().lower() in VALIDATION_WORDS
+        return Row(values=values, line=number, held_out=held_out) if values else None
+
+
+def header_in(text: str) -> Header | None:
+    """The header that this line is, if it names at least one column of interest."""
+    separator = max(SEPARATORS, key=text.count)
+    try:
+        names = [unicodedata.normalize("NFKC", cell).strip() for cell in _cells(text, separator)]
+    except csv.Error:
+        return None
+    columns = [
+        Column(position, name, meaning.quantity in _WHOLE, meaning.quantity in _ESSENTIAL and not meaning.validation)
+        for position, name in enumerate(names)
+        if len(name.split()) <= MAX_HEADER_WORDS and (meaning := meaning_of(name))
+    ]
+    if not columns or any(_HOLDS_A_VALUE.search(column.name) for column in columns):
+        return None
+    if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in names) >= len(names):
+        return None
+    positions = {name.lower(): position for position, name in enumerate(names)}
+    phase = next((position for name, position in positions.items() if name in PHASE_NAMES), None)
+    metric = next((positions[name] for name in _METRIC_NAME_COLUMNS if name in positions), None)
+    long_form = (metric, positions["value"]) if metric is not None and "value" in positions else None
+    return Header(separator, len(names), columns, phase, long_form)
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    if '"' not in text:
+        return text.split(separator)
+    return next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+
+
+def _opens_quote(text: str, separator: str) -> bool:
+    return text.count('"') % 2 == 1 and any(cell.lstrip().startswith('"') for cell in text.split(separator))

@@ -1,0 +1,1 @@
+"""The stored run: its format, and writing, finding and pruning it."""

@@ -1,0 +1,1 @@
+"""Incidents as text, as a page and as metrics. No I/O."""

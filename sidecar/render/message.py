@@ -1,0 +1,76 @@
+"""An announcement in words: short enough for a phone, and inert in whatever chat or mail program shows it."""
+
+import re
+
+from sidecar.incidents.announcer import Announcement
+from sidecar.model import Incident, Report, Severity
+from sidecar.render import words
+
+MAX_TITLE_CHARS = 120
+MAX_SENTENCE_CHARS = 400
+MAX_EVIDENCE_LINES = 4
+MAX_EVIDENCE_CHARS = 200
+
+# Services render markup even in "plain text", each in its own dialect. So what could open a mention, tag, link,
+# code span or emphasis becomes a character that looks alike and means nothing to any of them.
+_DEFUSALS = [
+    (re.compile(pattern), harmless)
+    for pattern, harmless in (
+        (r"@(?=\S)", "＠"),
+        (r"<(?![\s=])([^<>]*)>", r"‹\1›"),
+        (r"<(?![\s=])", "‹"),
+        (r"\]\(", "] ("),
+        (r"`", "'"),
+        (r"\*", "∗"),
+        (r"~~", "∼∼"),
+        (r"\|\|", "‖"),
+        (r"(?<!\w)_", "\N{ZERO WIDTH SPACE}_"),
+        (r"=\?", "= ?"),  # an encoded word in a mail header
+    )
+]
+
+
+def inert(text: str, limit: int = MAX_SENTENCE_CHARS) -> str:
+    """The text on one line, without control characters, markup or mentions."""
+    text = " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    for pattern, harmless in _DEFUSALS:
+        text = pattern.sub(harmless, text)
+    return _cut(text, limit)
+
+
+def title(news: Announcement, report: Report) -> str:
+    """No log text goes here, since it becomes a mail's subject."""
+    incident = news.incident
+    word = "Resolved" if news.event == "resolved" else "Failed" if incident.severity is Severity.CRITICAL else "Warning"
+    return inert(f"{word}: {incident.kind} in {report.run}", MAX_TITLE_CHARS)
+
+
+def body(news: Announcement, report: Report, limit: int) -> str:
+    """Every line begins with our own words, so that log text cannot begin a heading, a quote or a command."""
+    incident = news.incident
+    if news.event == "resolved":
+        return _cut(f"Over: {inert(incident.summary)}\n{_place(report, report.progress.step, None)}", limit)
+    what = [f"What: {inert(incident.summary)}", _place(report, incident.step, incident.rank), f"Job: {_fate(report)}"]
+    why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
+    rest = [f"Next: {inert(words.advice(incident))}", *evidence_lines(incident)]
+    whole = "\n".join(what + why + rest)
+    return whole if len(whole) <= limit else _cut("\n".join(what + rest), limit)
+
+
+def evidence_lines(incident: Incident) -> list[str]:
+    lines = (f"{words.place(e).rpartition('/')[2]}: {e.text}" for e in incident.evidence[:MAX_EVIDENCE_LINES])
+    return [f"│ {inert(line, MAX_EVIDENCE_CHARS)}" for line in lines]
+
+
+def _place(report: Report, step: int | None, rank: int | None) -> str:
+    facts = {"Run:": report.run, "host": report.host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
+    return inert(", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, "")))
+
+
+def _fate(report: Report) -> str:
+    unseen = {"running": "still running", "unknown": "no longer watched"}
+    return words.ending(report) or unseen.get(report.state, "ended")
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

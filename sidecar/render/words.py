@@ -1,0 +1,65 @@
+"""Phrases that the terminal, the page and the messages share."""
+
+import re
+
+from sidecar.model import Evidence, Incident, Number, Progress, Report
+from sidecar.text import elapsed
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, start a line or turn the direction of writing."""
+    return _UNPRINTABLE.sub(lambda match: " " if match[0].isspace() else "\ufffd", text)
+
+
+def number(value: Number) -> str:
+    return f"{float(value):.4g}"
+
+
+def position(progress: Progress) -> str:
+    """Such as "step 92/316, epoch 21". Empty if neither is known."""
+    total = f"/{progress.total_steps}" if progress.total_steps else ""
+    parts = [f"step {progress.step}{total}"] if progress.step is not None else []
+    return ", ".join(parts if progress.epoch is None else [*parts, f"epoch {progress.epoch:g}"])
+
+
+def ending(report: Report) -> str:
+    """How the job ended. Empty if that was not seen."""
+    if report.state == "stopped":
+        return "stopped by --stop-on"
+    if report.signal:
+        return f"killed by {report.signal}"
+    return "" if report.exit_code is None else f"exit code {report.exit_code}"
+
+
+def run_time(report: Report) -> str:
+    if report.started_at and report.ended_at:
+        return elapsed((report.ended_at - report.started_at).total_seconds())
+    return ""
+
+
+def place(evidence: Evidence) -> str:
+    return evidence.source if evidence.line is None else f"{evidence.source}:{evidence.line}"
+
+
+def described(incident: Incident) -> str:
+    notes = []
+    if incident.rank is not None and f"rank {incident.rank}" not in incident.summary.lower():
+        notes.append(f"rank {incident.rank}")
+    if incident.count > 1 and f"{incident.count:,}" not in incident.summary:
+        notes.append(f"seen {incident.count:,} times")
+    return f"{incident.summary} [{', '.join(notes)}]" if notes else incident.summary
+
+
+def advice(incident: Incident) -> str:
+    unsaid = incident.retryable and incident.failing and "retry" not in incident.advice.lower()
+    return incident.advice + " A retry may help." if unsaid else incident.advice
+
+
+def facts(report: Report) -> list[str]:
+    """Where the run got to, and how and when it ended."""
+    loss, time = report.progress.loss, run_time(report)
+    unseen = "" if report.status == "failed" else "no loss was visible"
+    known = position(report.progress), unseen if loss is None else f"loss {number(loss)}", ending(report)
+    return [fact for fact in (*known, time and f"after {time}") if fact]

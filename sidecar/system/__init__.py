@@ -1,0 +1,1 @@
+"""Reads the machine, and knows nothing of training."""
