@@ -17,13 +17,7 @@ from sidecar.monitor.loop import Monitor
 from sidecar.monitor.plan import make_plan
 from sidecar.render.style import Style
 from sidecar.settings import Settings
-from sidecar.sources.base import Source
-from sidecar.sources.captured_job import CapturedLogs, CapturedSource
-from sidecar.sources.gpu import GpuSource
-from sidecar.sources.logs import LogSource
-from sidecar.sources.metrics_files import MetricsSource
-from sidecar.sources.resources import ResourceSource
-from sidecar.sources.target import TargetSource
+from sidecar.sources.registry import attach_sources
 from sidecar.system.process_tree import JobTree
 
 
@@ -39,19 +33,7 @@ def attach(settings: Settings) -> NoReturn:
         raise UserError("--stop-on needs a process to stop: give --pid or --match.")
 
     tree, since = JobTree(), time.time()
-    sources: list[Source] = (
-        [CapturedSource(tree, settings.captured), CapturedLogs(settings.captured, settings.log, tree, since)]
-        if settings.captured
-        else [LogSource(settings.log, tree, find_output=has_process, since=since, resume=False)]
-    )
-    sources += [
-        MetricsSource(settings.metrics, tree, discover_in=(), since=since, resume=False, attached=True),
-        ResourceSource(tree, ()),
-        GpuSource(tree),
-    ]
-    if has_process or settings.exit_file:
-        exit_file = Path(settings.exit_file) if settings.exit_file else None
-        sources.append(TargetSource(tree, pid=settings.pid, match=settings.match, exit_file=exit_file))
+    sources = attach_sources(settings, tree, since)
     first_file = next((Path(path).name for path in (*settings.log, *settings.metrics)), None)
     plan = make_plan(settings, _command_of(settings.pid), Style.of(sys.stderr), settings.match or first_file or "job")
     told_to_end = threading.Event()

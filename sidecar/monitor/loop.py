@@ -6,7 +6,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import psutil
 
@@ -21,8 +21,8 @@ from sidecar.monitor.stop import Stopper
 from sidecar.observations import JobExit, Observation
 from sidecar.observations.processes import Inspection
 from sidecar.record.archive import read_report, read_series, run_folder
-from sidecar.sources.base import Source
 from sidecar.sources.processes import ProcessSource
+from sidecar.sources.registry import JobSources
 from sidecar.system.process_tree import JobTree
 
 TICK_SECONDS = 1.0
@@ -72,7 +72,7 @@ class Monitor:
         if restarted:
             self._carry_on(plan)
         self._publisher = Publisher(plan, self.engine.snapshot(), self._history, self.engine.guard, say)
-        self._processes = ProcessSource(tree, settings.stacks)
+        self._processes: ProcessSource | None = None
         self._inspections_asked = 0
         self._pollers: list[Poller] = []
         self.stopper = Stopper(settings, tree, self._run, self._publisher.remark)
@@ -83,9 +83,10 @@ class Monitor:
         """For any thread. It blocks while the engine is behind."""
         self._inbox.put(observation)
 
-    def follow(self, sources: Iterable[Source]) -> None:
+    def follow(self, sources: JobSources) -> None:
         """Watches until the job has ended, or `ending` is set."""
-        self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in (self._processes, *sources)]
+        self._processes = sources.processes
+        self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in sources.all]
         while not (self._run.exit or self.ending):
             news = self._run.ledger.revision != self._published_revision
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due
@@ -134,7 +135,7 @@ class Monitor:
             self._publisher.publish(snapshot, catching_up=self._run.catching_up)
             if not self._run.catching_up:
                 self.stopper.consider(snapshot)
-        if self._inspections_asked != self._run.inspections_wanted:
+        if self._processes and self._inspections_asked != self._run.inspections_wanted:
             self._inspections_asked = self._run.inspections_wanted
             self._processes.request_inspection()
 

@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NoReturn
 
 from sidecar.monitor.loop import LAST_READ_SECONDS, Monitor
@@ -27,11 +26,7 @@ from sidecar.observations import (
     SourceStatus,
 )
 from sidecar.relay.protocol import FrameReader, Message, frame
-from sidecar.sources.discovery import folders_named_by
-from sidecar.sources.gpu import GpuSource
-from sidecar.sources.logs import LogSource
-from sidecar.sources.metrics_files import MetricsSource
-from sidecar.sources.resources import ResourceSource
+from sidecar.sources.registry import watch_sources
 from sidecar.system.process_tree import JobTree
 
 _STREAMS = {Message.STDOUT: "stdout", Message.STDERR: "stderr", Message.MERGED: "output"}
@@ -68,17 +63,7 @@ def main(fd: int) -> NoReturn:
     monitor = Monitor(plan, tree, since, lambda text: link.send(Message.NOTICE, text), restarted=restarted)
     threading.Thread(target=_listen, args=(frames, monitor), daemon=True).start()
 
-    folders: list[Path] = []
-    with contextlib.suppress(OSError):  # the working folder may be gone
-        folders += [Path.cwd(), *folders_named_by(plan.command, Path.cwd())]
-    sources = [
-        MetricsSource(settings.metrics, tree, discover_in=folders, since=since, resume=restarted, attached=False),
-        ResourceSource(tree, folders),
-        GpuSource(tree),
-    ]
-    if settings.log:
-        sources.append(LogSource(settings.log, tree, find_output=False, since=since, resume=restarted))
-    monitor.follow(sources)
+    monitor.follow(watch_sources(settings, tree, plan.command, since, restarted=restarted))
 
     stopping = settings.stop_grace + KILL_SECONDS if monitor.stopper.busy else 0
     link.send(Message.EXTEND, f"{stopping + LAST_READ_SECONDS + 2:.0f}")
