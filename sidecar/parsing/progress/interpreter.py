@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sidecar.observations import Observation, Reading
 from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
 from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, Standing, as_counter, as_epoch, standing_of
-from sidecar.parsing.numbers import Span, all_finite, number
+from sidecar.parsing.numbers import Span, all_finite, read_logged_number
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.idioms import Form
 from sidecar.parsing.progress.layouts import Layout
@@ -36,6 +36,7 @@ class Interpreter:
         self._after_heading = 0
         self._training_total: int | None = None
         self._epoch: float | None = None
+        self._total_epochs: int | None = None
         self._bare_total: int | None = None
         """Of a bar that has just been drawn for the first time, which tqdm does before it is given a description."""
         self._scale_was_sound = False
@@ -99,8 +100,9 @@ class Interpreter:
         total = as_counter(_value(text, layout.total)) or None
         epoch = as_epoch(_value(text, layout.epoch))
         losses = {
-            name if isinstance(name, str) else text[name[0] : name[1]]: number(text[start:end])
-            for name, (start, end) in layout.losses
+            name if isinstance(name, str) else text[name[0] : name[1]]: value
+            for name, span in layout.losses
+            if (value := _value(text, span)) is not None
         }
         if layout.wording and not self._believes(layout, epoch if step is None else step):
             return None
@@ -118,6 +120,9 @@ class Interpreter:
             if step is None and epoch is None:
                 return None
             losses = {}
+        if training and epoch is not None:
+            total_epochs = as_counter(_value(text, layout.total_epochs)) or self._total_epochs
+            self._total_epochs = total_epochs if total_epochs and epoch <= total_epochs else None
         return Reading(
             source=self._source,
             line=line_number,
@@ -126,6 +131,7 @@ class Interpreter:
             step=step,
             total_steps=total,
             epoch=epoch,
+            total_epochs=self._total_epochs,
             losses=losses,
             learning_rate=_value(text, layout.learning_rate),
             grad_norm=_value(text, layout.grad_norm),
@@ -181,4 +187,4 @@ class Interpreter:
 
 
 def _value(text: str, span: Span | None) -> float | None:
-    return number(text[span[0] : span[1]]) if span else None
+    return read_logged_number(text[span[0] : span[1]]) if span else None

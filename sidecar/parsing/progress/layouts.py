@@ -28,6 +28,7 @@ class Layout:
     step: Span | None = None
     total: Span | None = None
     epoch: Span | None = None
+    total_epochs: Span | None = None
     losses: tuple[tuple[Span | str, Span], ...] = ()
     """Each name, or where it stands, and its value. The main one is first."""
     learning_rate: Span | None = None
@@ -100,6 +101,7 @@ def _layout(shape: str, text: str, span: Span, group: list[Field]) -> Layout | N
         step=step.value if step else None,
         total=step.total if step else None,
         epoch=epoch.value if epoch else None,
+        total_epochs=epoch.total if epoch else None,
         learning_rate=rate.value if rate else None,
         grad_norm=grad_norm.value if grad_norm else None,
         bar=bar.form if bar else None,

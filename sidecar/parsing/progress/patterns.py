@@ -1,6 +1,5 @@
 """Formats that users teach in their rule packs."""
 
-import contextlib
 from collections.abc import Sequence
 
 import re2
@@ -8,7 +7,7 @@ import re2
 from sidecar.observations import Reading
 from sidecar.parsing.lines.ranks import rank_of
 from sidecar.parsing.names import as_counter, as_epoch, without_averages
-from sidecar.parsing.numbers import number
+from sidecar.parsing.numbers import read_logged_number
 
 
 class UserPatterns:
@@ -23,8 +22,8 @@ class UserPatterns:
             found = pattern.search(text)
             values: dict[str, float] = {}
             for name, value in found.groupdict().items() if found else ():
-                with contextlib.suppress(ValueError):
-                    values[name] = number(value or "")
+                if (number := read_logged_number(value or "")) is not None:
+                    values[name] = number
             if values:
                 return Reading(
                     source=source,

@@ -20,7 +20,7 @@ _SPACY_COLUMNS = {"E": "epoch", "#": "step"}
 _YOLO_LOSSES = word_set("box obj cls giou xy wh conf seg dfl total theta angle")
 # Epoch, GPU memory, the losses, then the batch's label count and image size.
 _YOLO_ROW = re.compile(
-    rf"(?<![0./])(?P<epoch>0{{1,6}})/0{{1,6}} ++0{{1,3}}(?:\.0{{1,6}})?G(?P<losses>(?: ++{VALUE}){{1,12}}?)"
+    rf"(?<![0./])(?P<epoch>0{{1,6}})/(?P<epochs>0{{1,6}}) ++0{{1,3}}(?:\.0{{1,6}})?G(?P<losses>(?: ++{VALUE}){{1,12}}?)"
     rf" ++{VALUE} ++{VALUE}(?=:| *+$)"
 )
 _YOLO_HEADER = re.compile(r"(?i)Epoch ++gpu_mem((?: ++[\w/-]++){1,12}?) ++(?:instances|labels|targets) ++(?:img_)?size")
@@ -73,7 +73,9 @@ def _yolo_rows(shape: str, header: Header) -> tuple[Layout, ...]:
         values = [cell.span() for cell in _WORD_CELL.finditer(shape, *row.span("losses"))]
         names = header[2:-2] if len(header) == len(values) + 4 else [f"loss_{n + 1}" for n in range(len(values))]
         losses = sorted(zip(map(_loss_name, names), values, strict=True), key=lambda loss: loss[0] != "total_loss")
-        layout = Layout((row.start(), end), epoch=row.span("epoch"), losses=tuple(losses))
+        layout = Layout(
+            (row.start(), end), epoch=row.span("epoch"), total_epochs=row.span("epochs"), losses=tuple(losses)
+        )
         layouts.append(_with_bar(layout, shape, row.end()))
     return tuple(layouts)
 
@@ -114,7 +116,8 @@ def _row_layout(length: int, header: Header, cells: list[re.Match[str] | None]) 
     spans = {quantity: cell.span("count" if cell["count"] else "value") for quantity, cell in best.items()}
     losses = [(name, cell) for meaning, name, cell in columns if meaning.quantity is Quantity.LOSS and cell["value"]]
     step = best.get(Quantity.STEP)
-    counter = step or best.get(Quantity.EPOCH)
+    epoch = best.get(Quantity.EPOCH)
+    counter = step or epoch
     if not (losses and counter and "0" in counter[0]) or (step and "." in step[0]):
         return None
     return Layout(
@@ -122,6 +125,7 @@ def _row_layout(length: int, header: Header, cells: list[re.Match[str] | None]) 
         step=spans.get(Quantity.STEP),
         total=step.span("total") if step and step["total"] else None,
         epoch=spans.get(Quantity.EPOCH),
+        total_epochs=epoch.span("total") if epoch and epoch["total"] else None,
         losses=tuple((_loss_name(name), cell.span("value")) for name, cell in losses[:MAX_LOSS_NAMES]),
         learning_rate=spans.get(Quantity.LEARNING_RATE),
         grad_norm=spans.get(Quantity.GRAD_NORM),

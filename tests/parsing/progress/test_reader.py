@@ -52,6 +52,10 @@ class TestWhole:
         (reading,) = read("iter 5 | learning rate: 1.0E-04 | lm loss: 2.5 | loss scale: 4096.0 | grad norm: 1.25 |\n")
         assert (reading.learning_rate, reading.grad_norm, reading.losses) == (1e-4, 1.25, {"lm loss": 2.5})
 
+    def test_the_number_of_epochs_is_remembered_until_an_epoch_exceeds_it(self):
+        found = read("Epoch 3/10\nstep 5 loss 0.5\nEpoch 4 step 1 loss 0.4\nEpoch 11 step 1 loss 0.3\n")
+        assert [reading.total_epochs for reading in found] == [10, 10, 10, None]
+
     def test_a_users_pattern_comes_before_the_built_in_reading(self):
         pattern = r"@(?P<step>\d+) of (?P<total_steps>\d+) J=(?P<policy_loss>\S+)(?: g=(?P<grad_norm>\S+))?"
         taught, usual = read("@7 of 9 J=-nan(ind) loss 3.0\nstep 8 loss 1.0\n", [pattern])
