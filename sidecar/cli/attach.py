@@ -1,7 +1,6 @@
 """`sidecar attach`."""
 
-from sidecar.cli.checks import check_in_a_child
-from sidecar.cli.options import with_settings
+from sidecar.cli.options import check_in_a_child, with_settings
 from sidecar.settings import WATCH_ONLY, Settings, all_but
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import typer
 
-from sidecar.cli.checks import check_in_depth
-from sidecar.cli.options import with_settings
+from sidecar.cli.options import check_in_depth, with_settings
 from sidecar.model import UserError
 from sidecar.render.style import Style
 from sidecar.render.words import printable

@@ -1,5 +1,6 @@
-"""Turns the declared settings into a command's options."""
+"""Turns the declared settings into a command's options, and checks what they name."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable
@@ -7,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sidecar.settings import OPTIONS, flag_of, load_settings
+from sidecar.model import UserError
+from sidecar.settings import OPTIONS, Settings, flag_of, load_settings
 
 ConfigOption = Annotated[
     str | None,
@@ -47,3 +49,36 @@ def _parameter(name: str) -> inspect.Parameter:
 
 def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def check_in_depth(settings: Settings) -> None:
+    """Loads the rule packs and notification URLs that the settings name. Either needs heavy imports."""
+    if settings.rules:
+        from sidecar.monitor.rule_cache import load_signatures
+
+        load_signatures(settings.rule_paths)
+    if settings.notify:
+        from sidecar.outputs.notify import check_notify_urls
+
+        check_notify_urls(settings.notify)
+
+
+def check_in_a_child(settings: Settings) -> None:
+    """`check_in_depth` for a process that lives as long as the job, and should not hold Apprise or Hyperscan."""
+    if not (settings.rules or settings.notify):
+        return
+    answer, tell = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            check_in_depth(settings)
+        except UserError as error:
+            os.write(tell, str(error).encode(errors="replace"))
+        finally:
+            os._exit(0)  # a bug of ours is no reason to refuse the job; the monitor will report it
+    os.close(tell)
+    with open(answer, encoding="utf-8") as pipe:
+        refusal = pipe.read()
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+        os.waitpid(child, 0)
+    if refusal:
+        raise UserError(refusal)

@@ -1,15 +1,18 @@
 """`sidecar watch`."""
 
+import sys
 from typing import Annotated
 
 import typer
 
-from sidecar.cli.launch import WATCH_OPTIONS, launch
-from sidecar.cli.options import with_settings
-from sidecar.settings import Settings
+from sidecar.cli.options import check_in_a_child, with_settings
+from sidecar.model import UserError
+from sidecar.monitor.plan import make_plan
+from sidecar.render.style import Style
+from sidecar.settings import ATTACH_ONLY, Settings, all_but, flag_of
 
 
-@with_settings(*WATCH_OPTIONS)
+@with_settings(*all_but(ATTACH_ONLY))
 def watch(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The job, as you would run it.")],
     settings: Settings,
@@ -18,4 +21,16 @@ def watch(
 
     The job's output, input, signals and exit status stay as they were.
     """
-    launch(settings, command)
+    from sidecar.relay.main import run  # POSIX only, and `sidecar --help` must work on Windows
+
+    _refuse_descriptors(settings)
+    check_in_a_child(settings)
+    plan = make_plan(settings, command, Style.of(sys.stderr))
+    run(command, plan.to_text(), pty=settings.pty, set_env=not settings.no_env)
+
+
+def _refuse_descriptors(settings: Settings) -> None:
+    """Our descriptors go to the job. The monitor, which writes these files, holds none of them."""
+    for name in ("report", "textfile", "termination_log"):
+        if (path := getattr(settings, name)) and path.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):
+            raise UserError(f"{flag_of(name)}: {path} belongs to the job. Name a file.")

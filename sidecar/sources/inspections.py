@@ -3,18 +3,16 @@
 import threading
 import time
 from collections import Counter
-from typing import Literal
 
 from msgspec.structs import replace
 
 from sidecar.model import BlindSpot
 from sidecar.observations.processes import Inspection, ProcessDetail, ProcessSample, ThreadStack, Wait
+from sidecar.settings import StackMode
 from sidecar.sources.sweeps import is_fork
 from sidecar.system import proc as procfs
 from sidecar.system import pyspy as stacks
 from sidecar.system.tcp import tcp_bytes
-
-StackMode = Literal["off", "nonblocking", "blocking"]
 
 DEADLINE_SECONDS = 4.0
 MAX_PROCESSES = 512

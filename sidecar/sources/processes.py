@@ -8,8 +8,9 @@ import psutil
 
 from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
+from sidecar.settings import StackMode
 from sidecar.sources.base import Source
-from sidecar.sources.inspections import Inspector, StackMode
+from sidecar.sources.inspections import Inspector
 from sidecar.sources.sweeps import Sweeper
 from sidecar.system.process_tree import JobTree
 
