@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.detectors.base import Detector, Run
 from sidecar.detectors.registry import DETECTORS
 from sidecar.guard import Guard
-from sidecar.history import Historian
+from sidecar.history import HistoryRecorder
 from sidecar.incidents.causes import diagnose
 from sidecar.incidents.redact import Redactor
 from sidecar.incidents.store import MAX_INCIDENTS
@@ -42,7 +42,7 @@ class Engine:
         self.redactor = Redactor()
         self._signatures = signatures
         self.guard = Guard()
-        self._historian = Historian(self.redactor.text) if keep_history else None
+        self._historian = HistoryRecorder(self.redactor.text) if keep_history else None
         self._detectors = [detector(run) for detector in DETECTORS]
         self._wanted: defaultdict[type, list[Detector]] = defaultdict(list)
         for detector in self._detectors:
@@ -160,7 +160,9 @@ class Engine:
         if source not in self._logs:
             if len(self._logs) >= MAX_OPEN_LOGS:
                 self.observe(LogEnd(source=next(iter(self._logs))))
-            self._logs[source] = LogParser(source, self._signatures, live=self.run.live)
+            self._logs[source] = LogParser(
+                source, self._signatures, live=self.run.live, mask=self.redactor.text, explain=False
+            )
         self._last_output_at[source] = self.run.now
         self._read(source, self._logs[source].lines.feed(data))
 

@@ -18,7 +18,7 @@ _TAIL_BYTES = 16384
 _MAX_TAILS = 64
 
 
-class Series:
+class ThinnedCurve:
     """Keeps the lowest, the highest and the first non-finite value of each bucket, so thinning hides no spike."""
 
     def __init__(self) -> None:
@@ -59,11 +59,11 @@ class _Excerpt(Struct):
     lines_wanted: int
 
 
-class Historian:
+class HistoryRecorder:
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
-        self._losses: dict[str, Series] = {}
-        self._resources: dict[str, Series] = {}
+        self._losses: dict[str, ThinnedCurve] = {}
+        self._resources: dict[str, ThinnedCurve] = {}
         self._position = 0.0
         self._marks: dict[int, tuple[float, float]] = {}
         self._excerpts: dict[int, _Excerpt] = {}
@@ -140,8 +140,8 @@ class Historian:
         return self._redact(line[: MAX_CONTEXT_LINE_CHARS * 8].decode(errors="replace"))[:MAX_CONTEXT_LINE_CHARS]
 
 
-def _add(curves: dict[str, Series], cap: int, name: str, x: float, y: float) -> None:
+def _add(curves: dict[str, ThinnedCurve], cap: int, name: str, x: float, y: float) -> None:
     if name not in curves and len(curves) < cap:
-        curves[name] = Series()
+        curves[name] = ThinnedCurve()
     if name in curves:
         curves[name].add(x, y)

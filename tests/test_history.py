@@ -1,11 +1,11 @@
 import math
 
-from sidecar.history import CONTEXT_LINES, MAX_BUCKETS, MAX_LOSS_CURVES, Historian, Series
+from sidecar.history import CONTEXT_LINES, MAX_BUCKETS, MAX_LOSS_CURVES, HistoryRecorder, ThinnedCurve
 from tests.replay import Replay
 
 
 def test_thinning_keeps_the_one_spike_the_one_nan_and_the_end():
-    series = Series()
+    series = ThinnedCurve()
     for step in range(100_000):
         series.add(step, {31_337: 50.0, 77_777: math.nan}.get(step, 1 + math.sin(step)))
     curve = series.curve()
@@ -15,7 +15,7 @@ def test_thinning_keeps_the_one_spike_the_one_nan_and_the_end():
 
 
 def test_endless_loss_names_do_not_make_endless_curves():
-    historian = Historian(str)
+    historian = HistoryRecorder(str)
     for step in range(1, 100):
         historian.add_losses(step, {f"loss_{step}": 1.0})
     assert len(historian.history().losses) == MAX_LOSS_CURVES

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.model import RETRYABLE_KINDS, Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.errors import ROLE_ORDER, VAGUE, Finding, Milestone
+from sidecar.parsing.errors.finding import finding_from_incident, word_finding
 
 KEY_PREFIX = "log:"
 MAX_SUPPORTING_LINES = 6
@@ -27,12 +28,12 @@ _AFTERMATH_OF_A_STOP = _AFTERMATH | {Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR}
 
 def key_of(finding: Finding) -> str:
     """All messages of one kind tell of one failure, except that exceptions have nothing in common."""
-    kind = finding.incident.kind
+    kind = finding.kind
     return f"{KEY_PREFIX}{kind}:{finding.rule}" if kind is Kind.EXCEPTION else f"{KEY_PREFIX}{kind}"
 
 
 def is_aftermath_of_a_stop(finding: Finding) -> bool:
-    return finding.incident.kind in _AFTERMATH_OF_A_STOP or finding.exit_code is not None
+    return finding.kind in _AFTERMATH_OF_A_STOP or finding.exit_code is not None
 
 
 class Case:
@@ -49,7 +50,7 @@ class Case:
         self.seen_at = 0.0
         self.steps_since = self.repeats_since_progress = 0
         self._may_redraw = True
-        self._rank = leader.incident.rank
+        self._rank = leader.rank
         self._counts: Counter[str] = Counter()
         self._flood = 0
         self._supporting: dict[tuple[str, str], Evidence] = {}
@@ -57,13 +58,10 @@ class Case:
     @classmethod
     def restored(cls, incident: Incident) -> "Case":
         """From the record that an earlier monitor left."""
-        source, line = (incident.evidence[0].source, incident.evidence[0].line) if incident.evidence else ("", None)
-        leader = Finding(
-            source=source,
-            line=line,
+        leader = finding_from_incident(
+            incident,
             rule=incident.details.get("rule", incident.key.split(":", 2)[-1]),
-            incident=replace(incident, reason=""),
-            outlook="fatal" if incident.severity is Severity.CRITICAL else "undecided",
+            reason="",
             counted=incident.kind is Kind.DEVICE_ASSERT,
         )
         case = cls(leader, incident.step)
@@ -72,11 +70,11 @@ class Case:
 
     @property
     def kind(self) -> Kind:
-        return self.leader.incident.kind
+        return self.leader.kind
 
     @property
     def role(self) -> Role:
-        return self.leader.incident.role
+        return self.leader.role
 
     @property
     def hearsay(self) -> bool:
@@ -86,7 +84,7 @@ class Case:
     @property
     def is_a_stray_line(self) -> bool:
         """An exception without a traceback was caught by whoever printed it."""
-        return self.kind is Kind.EXCEPTION and not (self.critical or self.latest.raised)
+        return self.kind is Kind.EXCEPTION and not (self.critical or self.latest.traceback_origin)
 
     @property
     def ends_quietly(self) -> bool:
@@ -105,34 +103,34 @@ class Case:
 
     @property
     def reason(self) -> str:
-        return f"{self.leader.incident.reason} {self.verdict}".strip()
+        return f"{word_finding(self.leader).reason} {self.verdict}".strip()
 
     def add(self, finding: Finding, now: float) -> None:
         if finding.counted:
-            self._flood += finding.incident.count
+            self._flood += finding.count
         if not (self._counts[finding.rule] and self._echoes(finding)):
-            self._counts[finding.rule] += finding.incident.count
+            self._counts[finding.rule] += finding.count
         self.repeats_since_progress += 1
-        if finding.standing < self.leader.standing:
+        if finding.priority < self.leader.priority:
             self._support(self.leader)
-            self.leader, self._rank = finding, finding.incident.rank
+            self.leader, self._rank = finding, finding.rank
         elif (finding.source, finding.rule) != (self.leader.source, self.leader.rule):
             self._support(finding)
-        unranked = self.leader.incident.rank is None or self.leader.exit_code is not None
+        unranked = self.leader.rank is None or self.leader.exit_code is not None
         if unranked and (finding.exit_code or self._rank is None) and finding.source == self.leader.source:
-            self._rank = self._rank if finding.incident.rank is None else finding.incident.rank
+            self._rank = self._rank if finding.rank is None else finding.rank
         self.latest, self.seen_at = finding, now
         self.steps_since, self._may_redraw = 0, True
-        self.handled &= finding.outlook == "handled"
-        self.critical |= finding.outlook == "fatal"
+        self.handled &= finding.fatality == "handled"
+        self.critical |= finding.fatality == "fatal"
 
     def recurs_with(self, finding: Finding) -> bool:
         """Reopens a survived case if the finding repeats it, or is a late word about the same crash."""
-        if self.leader.outlook == "fatal" and finding.standing > self.leader.standing:
+        if self.leader.fatality == "fatal" and finding.priority > self.leader.priority:
             return True
         if finding.rule not in self._counts:
             return False
-        self.leader, self._rank = finding, finding.incident.rank
+        self.leader, self._rank = finding, finding.rank
         self.critical, self.handled, self.verdict = False, True, ""
         self._supporting.clear()
         return True
@@ -142,23 +140,27 @@ class Case:
         may_redraw, self._may_redraw = self._may_redraw, False
         if may_redraw and redraw_steps is not None and steps <= redraw_steps:
             return False
-        doomed = self.critical or self.latest.raised == "top" or self.kind is Kind.TERMINATED
+        doomed = self.critical or self.latest.traceback_origin == "top" or self.kind is Kind.TERMINATED
         self.steps_since += steps or (with_loss or not doomed)
         self.repeats_since_progress = 0
-        one_of_many = self.latest.raised and self.latest.incident.rank is not None
+        one_of_many = self.latest.traceback_origin and self.latest.rank is not None
         if self.critical or one_of_many or self.kind is Kind.TERMINATED:
             return self.steps_since > STRAGGLING_STEPS
-        if self.latest.raised:
+        if self.latest.traceback_origin:
             return self.steps_since > (self.step is not None)
         return True
 
     def outlasted_by(self, milestone: Milestone, last_error_line: int) -> str | None:
         """Why the milestone shows that the job got past this error, if it does."""
         last = self.latest
-        if self.critical or last.raised == "top":
+        if self.critical or last.traceback_origin == "top":
             return None
         # Scripts announce the end of training even after a crash, so an exit or a main thread's traceback stands.
-        if milestone.means == "completed" and last.raised != "inside" and not (last.exit_code or self.ends_quietly):
+        if (
+            milestone.means == "completed"
+            and last.traceback_origin != "inside"
+            and not (last.exit_code or self.ends_quietly)
+        ):
             return "The job went on to complete its work."
         lines_since = milestone.line - (last.line or 0) if milestone.source == last.source else None
         if milestone.means == "paused" and lines_since and milestone.line - last_error_line > CARRIED_ON_LINES:
@@ -169,14 +171,14 @@ class Case:
 
     def role_for(self, later: Finding, *, near: bool) -> Role:
         """The role of a message that comes after this failure, with no progress in between."""
-        role = later.incident.role
+        role = later.role
         if self.handled or self.role is Role.WRAPPER or not self._explains(later, near=near):
             return role
         return max(role, ROLE_ORDER[ROLE_ORDER.index(self.role) + 1], key=ROLE_ORDER.index)
 
     def incident(self) -> Incident:
-        lead = self.leader.incident
-        only_triggered = lead.kind is Kind.DEVICE_ASSERT and self.leader.precedence == VAGUE
+        lead = word_finding(self.leader)
+        only_triggered = lead.kind is Kind.DEVICE_ASSERT and self.leader.specificity == VAGUE
         evidence = [*lead.evidence, *(line for line in self._supporting.values() if line not in lead.evidence)]
         return replace(
             lead,
@@ -194,30 +196,30 @@ class Case:
         last = self.latest
         if finding.source != last.source or not self.repeats_since_progress:
             return False
-        return finding.origin == last.origin or bool(finding.raised and not last.raised)
+        return finding.traceback_id == last.traceback_id or bool(finding.traceback_origin and not last.traceback_origin)
 
     def _support(self, finding: Finding) -> None:
-        if finding.incident.evidence and len(self._supporting) < MAX_SUPPORTING_LINES:
-            self._supporting.setdefault((finding.source, finding.rule), finding.incident.evidence[0])
+        if finding.evidence and len(self._supporting) < MAX_SUPPORTING_LINES:
+            self._supporting.setdefault((finding.source, finding.rule), finding.evidence[0])
 
     def _explains(self, later: Finding, *, near: bool) -> bool:
-        kind = later.incident.kind
+        kind = later.kind
         if self.role is Role.CONSEQUENCE:
-            if kind is Kind.TERMINATED and later.precedence == VAGUE:
+            if kind is Kind.TERMINATED and later.specificity == VAGUE:
                 return True
             if self.kind is Kind.TERMINATED and kind in (Kind.DATALOADER_FAILURE, Kind.COLLECTIVE_FAILURE):
                 return True
-            return later.incident.role is Role.CONSEQUENCE and kind in _AFTERMATH
+            return later.role is Role.CONSEQUENCE and kind in _AFTERMATH
         if self.kind is Kind.TERMINATED:
             return is_aftermath_of_a_stop(later)
         if self.kind is Kind.DATALOADER_FAILURE and kind is Kind.HOST_OOM:
             return False  # the out-of-memory killer often takes a worker first
-        if kind is Kind.DATALOADER_FAILURE and later.precedence == VAGUE:
+        if kind is Kind.DATALOADER_FAILURE and later.specificity == VAGUE:
             return self._takes_the_loader_along(later)
         if kind is Kind.SEGFAULT and self.is_a_stray_line:
             return False
         if kind in (Kind.EXCEPTION, Kind.SEGFAULT):
-            ranks = self.latest.incident.rank, later.incident.rank
+            ranks = self.latest.rank, later.rank
             if ranks == (None, None):
                 return near and (self.kind is not Kind.COLLECTIVE_FAILURE or kind is Kind.SEGFAULT)
             return ranks[0] == ranks[1]
@@ -226,7 +228,7 @@ class Case:
     def _takes_the_loader_along(self, later: Finding) -> bool:
         """A crash or an abort may be a worker's own, and so may an exception that the main thread then reports."""
         if self.kind is Kind.EXCEPTION:
-            return self.latest.raised == "top" and later.raised == "aside"
+            return self.latest.traceback_origin == "top" and later.traceback_origin == "other_thread"
         if self.kind is Kind.CUDA_ERROR:
-            return self.latest.raised is not None
+            return self.latest.traceback_origin is not None
         return self.kind is Kind.COLLECTIVE_FAILURE and self.critical

@@ -33,7 +33,7 @@ class Docket:
 
     def file(self, finding: Finding, step: int | None, verdict: str) -> None:
         key, ledger = key_of(finding), self._run.ledger
-        if finding.incident.kind is Kind.EXCEPTION and key not in self.pending and len(self.pending) >= MAX_PENDING:
+        if finding.kind is Kind.EXCEPTION and key not in self.pending and len(self.pending) >= MAX_PENDING:
             ledger.evicted += 1  # the first ones, among which the cause is, stay
             return
         case = self.cases.get(key) if key in self.pending or ledger.get(key) else None
@@ -42,7 +42,7 @@ class Docket:
             case = None
         case = case or Case(finding, step)
         case.add(finding, self._run.now)
-        if not case.settled and (finding.outlook == "fatal" or not case.critical):
+        if not case.settled and (finding.fatality == "fatal" or not case.critical):
             case.verdict = verdict
         self.cases[key] = case
         self.reopen(key)
@@ -59,8 +59,10 @@ class Docket:
 
     def elaborate(self, finding: Finding) -> None:
         case = self.cases.get(key := key_of(finding))
-        if case and (case.leader.source, case.leader.origin) == (finding.source, finding.origin):
-            case.leader = replace(case.leader, incident=replace(finding.incident, role=case.role))
+        if case and (case.leader.source, case.leader.traceback_id) == (finding.source, finding.traceback_id):
+            case.leader = replace(
+                finding, role=case.role, fatality=case.leader.fatality, traceback_origin=case.leader.traceback_origin
+            )
             self.publish(key)
 
     def publish(self, key: str) -> None:

@@ -5,6 +5,7 @@ from sidecar.model import Incident, Kind, Role, Severity
 from sidecar.observations import SIGNAL_BASE
 from sidecar.observations.errors import SPECIFIC, VAGUE, Finding
 from sidecar.parsing.errors.exit_codes import SHELL_CODES, STOP_ADVICE, Ending, decode_exit
+from sidecar.parsing.errors.finding import finding_from_incident
 
 SIGINT, SIGKILL, SIGTERM = 2, 9, 15
 STOP_SIGNALS = {SIGINT: "SIGINT (Ctrl-C)", SIGTERM: "SIGTERM"}
@@ -64,6 +65,4 @@ def _stopped(stop_signal: int, code: int | None) -> Incident:
 
 
 def _finding(incident: Incident, code: int, precedence: int) -> Finding:
-    return Finding(
-        source="", line=None, rule="exit", incident=incident, outlook="fatal", exit_code=code, precedence=precedence
-    )
+    return finding_from_incident(incident, rule="exit", exit_code=code, specificity=precedence)

@@ -55,8 +55,8 @@ class FailureDetector(Detector):
             case Finding():
                 self._receive(observation)
             case Elaboration(finding=finding):
-                if held := self._held.get((finding.source, finding.origin)):
-                    self._held[finding.source, finding.origin] = finding, held[1]
+                if held := self._held.get((finding.source, finding.traceback_id)):
+                    self._held[finding.source, finding.traceback_id] = finding, held[1]
                 self._docket.elaborate(finding)
             case Milestone():
                 self._milestone(observation)
@@ -102,7 +102,11 @@ class FailureDetector(Detector):
             return
         # Without visible steps, their absence says nothing against an old error that was caught.
         for key, case in self._undecided_or_critical().items():
-            if not case.critical and case.latest.raised != "top" and self.run.now - case.seen_at > NEAR_SECONDS:
+            if (
+                not case.critical
+                and case.latest.traceback_origin != "top"
+                and self.run.now - case.seen_at > NEAR_SECONDS
+            ):
                 self._docket.resolve(key, "The job ran on until it was stopped.")
 
     def _receive(self, finding: Finding) -> None:
@@ -110,15 +114,15 @@ class FailureDetector(Detector):
             return
         self._last_error_line = finding.line or 0
         if finding.supersedes:
-            self._held.pop((finding.source, finding.origin), None)
-        rank = finding.incident.rank
-        if rank is None or len(self._held) >= MAX_HELD or any(f.incident.rank == rank for f, _ in self._held.values()):
+            self._held.pop((finding.source, finding.traceback_id), None)
+        rank = finding.rank
+        if rank is None or len(self._held) >= MAX_HELD or any(f.rank == rank for f, _ in self._held.values()):
             self._release()
         if finding.exit_code == 0:
             self._survive("The job went on, and exited with code 0.")
             self._completed = True
-        elif finding.raised and finding.incident.kind in (Kind.EXCEPTION, Kind.EXIT_ERROR):
-            self._held[finding.source, finding.origin] = finding, self.run.tracker.progress.step
+        elif finding.traceback_origin and finding.kind in (Kind.EXCEPTION, Kind.EXIT_ERROR):
+            self._held[finding.source, finding.traceback_id] = finding, self.run.tracker.progress.step
         else:
             self._judge(finding, self.run.tracker.progress.step)
 
@@ -127,7 +131,7 @@ class FailureDetector(Detector):
         case = self._docket.pending.get(key_of(finding))
         if case and case.critical:
             return False
-        return finding.outlook != "fatal" or finding.incident.role is Role.WRAPPER or is_aftermath_of_a_stop(finding)
+        return finding.fatality != "fatal" or finding.role is Role.WRAPPER or is_aftermath_of_a_stop(finding)
 
     def _release(self) -> None:
         held, self._held = self._held, {}
@@ -135,42 +139,46 @@ class FailureDetector(Detector):
             self._judge(finding, step)
 
     def _judge(self, finding: Finding, step: int | None) -> None:
-        if finding.outlook != "handled" and self._is_shutdown_noise(finding):
-            self._docket.file(replace(finding, outlook="handled"), step, "It came after the work was complete.")
+        if finding.fatality != "handled" and self._is_shutdown_noise(finding):
+            self._docket.file(replace(finding, fatality="handled"), step, "It came after the work was complete.")
             return
-        if finding.outlook != "handled":
+        if finding.fatality != "handled":
             self._reconsider_earlier_errors(finding)
             finding = self._in_context(finding)
         if not self._adds_nothing(finding):
-            self._docket.file(finding, step, _VERDICTS[finding.outlook] if finding.source else "")
-        if finding.outlook == "fatal":
+            self._docket.file(finding, step, _VERDICTS[finding.fatality] if finding.source else "")
+        if finding.fatality == "fatal":
             self._escalate(f"The job {'failed' if finding.exit_code is None else 'ended'} without another step.")
 
     def _is_shutdown_noise(self, finding: Finding) -> bool:
-        incident, progress = finding.incident, self.run.tracker.progress
+        incident, progress = finding, self.run.tracker.progress
         if finding.exit_code is not None:
             return False
         if incident.kind is Kind.NATIVE_ABORT:
             return self._completed and incident.role is Role.WRAPPER
-        if incident.kind not in _SHUTDOWN_NOISE or finding.outlook == "fatal":
+        if incident.kind not in _SHUTDOWN_NOISE or finding.fatality == "fatal":
             return False
-        lost_a_helper = not finding.raised and incident.kind is Kind.EXCEPTION and incident.role is Role.CONSEQUENCE
-        aside = finding.raised == "aside" and (incident.kind is Kind.EXCEPTION or incident.role is not Role.CAUSE)
+        lost_a_helper = (
+            not finding.traceback_origin and incident.kind is Kind.EXCEPTION and incident.role is Role.CONSEQUENCE
+        )
+        aside = finding.traceback_origin == "other_thread" and (
+            incident.kind is Kind.EXCEPTION or incident.role is not Role.CAUSE
+        )
         if aside or lost_a_helper:
             at_the_end = progress.step is not None and progress.step == progress.total_steps
             return self._completed or at_the_end
-        in_main_thread = finding.raised in ("top", "inside")
+        in_main_thread = finding.traceback_origin in ("top", "inside")
         stands = in_main_thread and incident.role is Role.CAUSE and incident.kind is not Kind.COLLECTIVE_FAILURE
         return self._completed and not stands
 
     def _reconsider_earlier_errors(self, finding: Finding) -> None:
         """A failure can show that a warning mattered after all, or that a stray error line did not."""
         for key, case in list(self._docket.pending.items()):
-            if case.handled and case.matters_after_all(finding.incident.kind) and _ends_the_job(finding):
+            if case.handled and case.matters_after_all(finding.kind) and _ends_the_job(finding):
                 case.handled = False
-            elif case.is_a_stray_line and finding.incident.role is Role.CAUSE and not self._is_near(case, finding):
+            elif case.is_a_stray_line and finding.role is Role.CAUSE and not self._is_near(case, finding):
                 self._docket.resolve(key, "The job went on long after it.")
-        only_an_exit_code = finding.exit_code is not None and finding.incident.kind is Kind.EXIT_ERROR
+        only_an_exit_code = finding.exit_code is not None and finding.kind is Kind.EXIT_ERROR
         if only_an_exit_code and not self._undecided_or_critical() and not self._anything_failing():
             for key, case in reversed(self._docket.cases.items()):
                 if self._only_seemed_survived(case, finding):
@@ -179,8 +187,8 @@ class FailureDetector(Detector):
 
     def _only_seemed_survived(self, case: Case, ending: Finding) -> bool:
         if not case.steps_since:
-            return case.latest.raised is not None and self._is_near(case, ending)
-        if not (case.critical or (case.latest.raised == "top" and ending.exit_code == 1)):
+            return case.latest.traceback_origin is not None and self._is_near(case, ending)
+        if not (case.critical or (case.latest.traceback_origin == "top" and ending.exit_code == 1)):
             return False
         if self.run.live:
             return (self.run.tracker.last_progress_at or 0) - case.seen_at <= STALE_OUTPUT_SECONDS
@@ -193,23 +201,23 @@ class FailureDetector(Detector):
 
     def _in_context(self, finding: Finding) -> Finding:
         """The finding as a consequence, if what came before explains it."""
-        own_key, roles = key_of(finding), [finding.incident.role]
-        if self._stop_signal and is_aftermath_of_a_stop(finding) and finding.incident.kind is not Kind.TERMINATED:
+        own_key, roles = key_of(finding), [finding.role]
+        if self._stop_signal and is_aftermath_of_a_stop(finding) and finding.kind is not Kind.TERMINATED:
             roles.append(Role.CONSEQUENCE)
         for key, case in self._docket.pending.items():
             if key != own_key:
                 roles.append(case.role_for(finding, near=self._is_near(case, finding)))
         role = max(roles, key=ROLE_ORDER.index)
-        return finding if role is roles[0] else replace(finding, incident=replace(finding.incident, role=role))
+        return finding if role is roles[0] else replace(finding, role=role)
 
     def _adds_nothing(self, finding: Finding) -> bool:
         """An exit code, or a guess at a kill, where there is better evidence."""
-        if finding.incident.kind is Kind.EXIT_ERROR and finding.precedence:
+        if finding.kind is Kind.EXIT_ERROR and finding.specificity:
             return any(case.kind is not Kind.EXIT_ERROR for case in self._undecided_or_critical().values())
-        if finding.exit_code != KILLED or finding.incident.kind is not Kind.HOST_OOM:
+        if finding.exit_code != KILLED or finding.kind is not Kind.HOST_OOM:
             return False
         measured = (i for i in self.run.ledger.incidents() if not i.key.startswith(KEY_PREFIX))
-        return finding.incident.role is not Role.CAUSE or any(i.kind is Kind.HOST_OOM and i.failing for i in measured)
+        return finding.role is not Role.CAUSE or any(i.kind is Kind.HOST_OOM and i.failing for i in measured)
 
     def _advance(self, advance: Advance) -> None:
         self._release()
@@ -273,7 +281,7 @@ class FailureDetector(Detector):
         first = next((incident.id for incident in ledger.incidents() if incident.failing), 0)
         for key, case in self._undecided_or_critical().items():
             is_an_ending = case.kind in (Kind.TERMINATED, Kind.EXIT_ERROR) or case.leader.exit_code is not None
-            stands = case.verdict == _STALLED or (case.leader.outlook == "fatal" and not is_an_ending)
+            stands = case.verdict == _STALLED or (case.leader.fatality == "fatal" and not is_an_ending)
             incident = ledger.get(key)
             if not stands and (not incident or incident.id > first):
                 self._docket.withdraw(key)
@@ -283,7 +291,7 @@ class FailureDetector(Detector):
 
 def _ends_the_job(finding: Finding) -> bool:
     """Unless it is an exception that was caught, or raised in another thread."""
-    return finding.incident.kind is not Kind.EXCEPTION or finding.raised in ("top", "inside")
+    return finding.kind is not Kind.EXCEPTION or finding.traceback_origin in ("top", "inside")
 
 
 def _redraw_steps(reading: Reading | None) -> int | None:

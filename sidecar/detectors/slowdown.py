@@ -11,7 +11,7 @@ from sidecar.detectors.stall.wording import place, reword
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations import Advance, LogGap, Observation, OutputBlocked
 from sidecar.observations.processes import Inspection
-from sidecar.rules.frames import Meaning, built_in_frames
+from sidecar.rules.frames import FrameMeaning, built_in_frames
 from sidecar.text import step_time
 
 KEY = "slowdown"
@@ -173,7 +173,7 @@ class SlowdownDetector(Detector):
 
 def _loader_lines(trainers: list[Actor]) -> tuple[Evidence, ...]:
     actors = (actor for trainer in trainers for actor in (trainer, *loader_workers(trainer)))
-    lines = (s.line for actor in actors for s in actor.strands if Meaning.PRODUCER in s.meanings)
+    lines = (s.line for actor in actors for s in actor.strands if FrameMeaning.PRODUCER in s.meanings)
     places = dict.fromkeys(place(line) for line in lines if line)
     return tuple(Evidence("stacks", None, f"The loader was at {where}") for where in places)
 

@@ -1,41 +1,66 @@
 """What a log says about failures."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from sidecar.model import Incident, Kind, Role
+from msgspec import field
+
+from sidecar.model import Evidence, Kind, Role
 from sidecar.observations import Observation
 
-Outlook = Literal["fatal", "undecided", "handled"]
+Fatality = Literal["fatal", "undecided", "handled"]
+TracebackOrigin = Literal["top", "inside", "other_thread"]
 OWN, SPECIFIC, VAGUE = range(3)
 ROLE_ORDER = tuple(Role)
 
 
 class Finding(Observation, frozen=True, kw_only=True):
-    """One error message, worded as the incident that it would make."""
+    """One error message, as fields. Its text is already masked; `word_finding` makes sentences of it."""
 
     source: str
     line: int | None
     rule: str
-    incident: Incident
-    outlook: Outlook
-    origin: int = 0
-    """Shared by the findings of one traceback with its chain."""
-    precedence: int = SPECIFIC
-    """Whose words lead among the messages of one failure: the lowest."""
+    """The rule's id. For an exception that no rule explains: its type, and its message less names and numbers."""
+    kind: Kind
+    role: Role = Role.CAUSE
+    """As its rule declares, whatever came before it in the log."""
+    rank: int | None = None
+    count: int = 1
+    retryable: bool | None = None
+    evidence: tuple[Evidence, ...] = ()
+    """The message's own line comes first."""
+    fatality: Fatality
+    """Whether the message means the end of the job. If it is undecided, what follows will tell."""
+    traceback_id: int = 0
+    """Shared by the findings of one traceback with its chain, or of one crash report."""
+    specificity: int = SPECIFIC
+    """OWN for a user's rule, VAGUE for a fallback or an exit status. The lowest leads among messages of one failure."""
     explains: tuple[Kind, ...] = ()
+    """A warning becomes the cause of these kinds, if one follows before the next step."""
     counted: bool = False
     """One of a flood, whose messages add up whichever rule they match."""
     exit_code: int | None = None
-    """The line only reports how a process ended."""
-    raised: Literal["top", "inside", "aside"] | None = None
+    """Set if the line only reports how a process ended."""
+    traceback_origin: TracebackOrigin | None = None
     """Where its traceback starts: at the program's top level, further in, or in another thread or process."""
     supersedes: bool = False
-    """It says what the plain exception of the same origin really was."""
+    """True if it says what the plain exception with the same `traceback_id` really was."""
+
+    summary: str
+    reason: str = ""
+    advice: str = ""
+    fields: dict[str, str] | None = None
+    """The uncut values for the placeholders in the three templates above. None if those are final words."""
+    details: dict[str, Any] = field(default_factory=dict)
+    inner_exceptions: tuple[str, ...] = ()
+    """The exceptions that the message only wrapped, outermost first."""
+    frame: str | None = None
+    """Where it happened: `train.py:41 in step`, or a native function's name."""
+    frame_evidence: Evidence | None = None
 
     @property
-    def standing(self) -> tuple[bool, int, int]:
-        """Of the messages about one failure, the lowest says the most."""
-        return self.outlook == "handled", ROLE_ORDER.index(self.incident.role), self.precedence
+    def priority(self) -> tuple[bool, int, int]:
+        """Of the messages about one failure, the one with the lowest value says the most."""
+        return self.fatality == "handled", ROLE_ORDER.index(self.role), self.specificity
 
 
 class Elaboration(Observation, frozen=True, kw_only=True):

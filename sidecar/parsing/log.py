@@ -1,6 +1,6 @@
 """The parsers of one log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from sidecar.observations import Observation
@@ -12,9 +12,11 @@ Placed = Sequence[tuple[int, Observation]]
 
 
 class LogParser:
-    def __init__(self, source: str, signatures: Signatures, *, live: bool) -> None:
+    def __init__(
+        self, source: str, signatures: Signatures, *, live: bool, mask: Callable[[str], str], explain: bool
+    ) -> None:
         self.lines = LineSplitter(source)
-        self.failures = FailureReader(signatures, source)
+        self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
         self.progress = ProgressReader(source, signatures.rules.progress_patterns, live=live)
 
     @staticmethod

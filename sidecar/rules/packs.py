@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sidecar.model import UserError
+from sidecar.rules.frames import FrameKnowledge, built_in_frames
 from sidecar.rules.parse import parse_pack, validate_pack
 from sidecar.rules.schema import Pack, Rule
 
@@ -29,6 +30,10 @@ class RuleSet:
     @cached_property
     def built_in_packs(self) -> tuple[Pack, ...]:
         return tuple(parse_pack(str(path), text) for path, text in self._built_in.items())
+
+    @cached_property
+    def frames(self) -> FrameKnowledge:
+        return built_in_frames()
 
     @property
     def packs(self) -> tuple[Pack, ...]:

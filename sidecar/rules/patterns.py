@@ -10,7 +10,6 @@ import re2
 
 from sidecar.rules.schema import Rule
 
-MAX_FIELD_CHARS = 200
 GIVEN_FIELDS = frozenset({"message", "site", "outcome"})
 """What every template may use besides its pattern's own groups."""
 
@@ -47,7 +46,7 @@ def match(rule: Rule, line: str, frames: Sequence[str] = ()) -> dict[str, str] |
     if sites := _SITE.findall(line, 0, found.end()):
         fields["site"] = sites[-1]
     fields |= found.groupdict()
-    return {name: shortened(value) for name, value in fields.items() if value and not value.isspace()}
+    return {name: value.strip() for name, value in fields.items() if value and not value.isspace()}
 
 
 def _start_of_word(line: str, at: int) -> int:
@@ -64,11 +63,6 @@ def fits_frames(rule: Rule, frames: Sequence[str]) -> bool:
 
 def group_names(patterns: Sequence[str]) -> set[str]:
     return {name for pattern in patterns for name in compiled(pattern).groupindex}
-
-
-def shortened(text: str) -> str:
-    text = " ".join(text[: 2 * MAX_FIELD_CHARS].split())
-    return text if len(text) <= MAX_FIELD_CHARS else text[: MAX_FIELD_CHARS - 1] + "…"
 
 
 def placeholders(template: str) -> set[str]:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from sidecar.model import GpuReading
 from sidecar.observations.processes import ProcessSample, ProcessSweep
-from sidecar.rules.frames import FrameKnowledge, Meaning
+from sidecar.rules.frames import FrameKnowledge, FrameMeaning
 
 # For one process. A hung one still uses about 0.5% of a core, so a sum over a large tree would look like work.
 BUSY_CORES = 0.05
@@ -100,6 +100,6 @@ class Activity:
             cpu = sample.cpu_seconds - (before.cpu_seconds if before else 0)
             io = sample.io_bytes - (before.io_bytes if before else 0)
             active = cpu >= cores * seconds or io >= BUSY_IO_RATE * seconds
-            if active and self._knowledge.of_task(sample.command) is not Meaning.BACKGROUND:
+            if active and self._knowledge.of_task(sample.command) is not FrameMeaning.BACKGROUND:
                 return True
         return gpus.working

@@ -9,13 +9,13 @@ from sidecar.detectors.stall.cast import Actor, Cast, Strand
 from sidecar.detectors.stall.motion import Motion
 from sidecar.model import Kind
 from sidecar.observations.processes import ProcessState, Wait
-from sidecar.rules.frames import Meaning
+from sidecar.rules.frames import FrameMeaning
 
 TORCH_POLL_SECONDS = 5.0
 """PyTorch's trainer and its idle workers each wake this often to see whether the other side is alive."""
 WAKEUPS_PER_POLL = 3
 
-_WAITS = (Meaning.INPUT, Meaning.PEER, Meaning.DEVICE, Meaning.RENDEZVOUS)
+_WAITS = (FrameMeaning.INPUT, FrameMeaning.PEER, FrameMeaning.DEVICE, FrameMeaning.RENDEZVOUS)
 
 
 class Condition(Enum):
@@ -67,7 +67,7 @@ def is_excused(cast: Cast, *, prompting: bool) -> bool:
     """`prompting`: the output ends in an unfinished question, which is all that shows of one without ptrace."""
     if all(trainer.stopped for trainer in cast.trainers) or next(iter(cast.actors.values())).stopped:
         return True
-    if any(a.sample.state is ProcessState.TRACED or Meaning.PROMPT in a.meanings for a in cast.actors.values()):
+    if any(a.sample.state is ProcessState.TRACED or FrameMeaning.PROMPT in a.meanings for a in cast.actors.values()):
         return True
     return cast.output_blocked or any(
         trainer.detail.wait is Wait.STDIN
@@ -77,13 +77,13 @@ def is_excused(cast: Cast, *, prompting: bool) -> bool:
 
 
 def loader_workers(trainer: Actor) -> list[Actor]:
-    return [actor for actor in trainer.crew if actor.meanings & {Meaning.WORKER, Meaning.PRODUCER}]
+    return [actor for actor in trainer.crew if actor.meanings & {FrameMeaning.WORKER, FrameMeaning.PRODUCER}]
 
 
 def waits_for_input(trainer: Actor) -> bool:
     """As far as one inspection can tell."""
     if trainer.main:
-        return trainer.main.innermost(*_WAITS) is Meaning.INPUT
+        return trainer.main.innermost(*_WAITS) is FrameMeaning.INPUT
     return trainer.detail.wait is Wait.POLL and bool(loader_workers(trainer))
 
 
@@ -125,7 +125,7 @@ class Comparison:
         """The ranks that wait for other ranks. With NCCL they spin, often at a line that shows no collective."""
         trainers = self._cast.trainers
         if len(trainers) == 1 and (trainers[0].sample.world_size or 1) == 1:
-            return tuple(t for t in trainers if Meaning.PEER in t.meanings and self._is_parked(t))
+            return tuple(t for t in trainers if FrameMeaning.PEER in t.meanings and self._is_parked(t))
         parked = [trainer for trainer in trainers if self._is_parked(trainer)]
         spinners = [trainer for trainer in parked if self._motions[trainer].computes]
         all_on_gpus = 0 < len(spinners) <= self._gpus.spinning
@@ -137,13 +137,13 @@ class Comparison:
 
     def _waits_on_peer(self, trainer: Actor, spins_on_gpu: bool) -> bool:
         wait = trainer.main and trainer.main.innermost(*_WAITS)
-        if wait in (Meaning.PEER, Meaning.RENDEZVOUS):
+        if wait in (FrameMeaning.PEER, FrameMeaning.RENDEZVOUS):
             return True
         if self._motions[trainer].computes:
             # Without stacks a spin looks like work, unless some other rank is plainly idle.
             plain = trainer.main is not None or self._gpus.spinning < len(self._cast.trainers)
             return spins_on_gpu and plain and not self._motions[trainer].wakeups
-        return wait is Meaning.DEVICE
+        return wait is FrameMeaning.DEVICE
 
     def _starved(self, trainer: Actor, waiters: tuple[Actor, ...]) -> Finding | None:
         if any(self._motions[actor].works for actor in (trainer, *trainer.crew)) or trainer.stopped:
@@ -161,7 +161,7 @@ class Comparison:
             strand=strand,
             waiters=tuple(waiter for waiter in waiters if waiter is not trainer),
             frozen=motion.frozen or (hidden and source is not trainer) or source.stopped,
-            chore=self._gets_batches(trainer) or (Meaning.EVALUATION in trainer.meanings and motion.wakeups != 0),
+            chore=self._gets_batches(trainer) or (FrameMeaning.EVALUATION in trainer.meanings and motion.wakeups != 0),
             cores=max(self._motions[actor].cores for actor in (trainer, *trainer.crew)),
         )
 
@@ -172,17 +172,19 @@ class Comparison:
             (actor, strand)
             for actor in (*trainer.crew, trainer)
             for strand in actor.strands
-            if strand.innermost(Meaning.PRODUCER, Meaning.INPUT) and strand is not trainer.main
+            if strand.innermost(FrameMeaning.PRODUCER, FrameMeaning.INPUT) and strand is not trainer.main
         ]
-        makers.sort(key=lambda m: (not m[0].stopped, not m[1].in_users_code, Meaning.PRODUCER not in m[1].meanings))
+        makers.sort(
+            key=lambda m: (not m[0].stopped, not m[1].in_users_code, FrameMeaning.PRODUCER not in m[1].meanings)
+        )
         before = self._motions[trainer].before
         # A TensorFlow graph pulls its own input, so there the stall shows only in the pipeline's thread.
-        in_graph = trainer.main.innermost(*_WAITS) is Meaning.DEVICE and not trainer.detail.torch
+        in_graph = trainer.main.innermost(*_WAITS) is FrameMeaning.DEVICE and not trainer.detail.torch
         if in_graph and makers and makers[0][0] is trainer and len(self._cast.trainers) == 1:
             return makers[0]
         if not waits_for_input(trainer) or (before and before.main and not waits_for_input(before)):
             return None
-        if Meaning.PRODUCER in trainer.meanings:
+        if FrameMeaning.PRODUCER in trainer.meanings:
             return trainer, trainer.main
         if makers:
             return makers[0]
@@ -208,7 +210,7 @@ class Comparison:
     def _gets_batches(self, trainer: Actor) -> bool:
         """A PyTorch trainer that wakes more often than its polling explains is being fed, if slowly."""
         polls = self._seconds / TORCH_POLL_SECONDS + 1
-        has_workers = any(worker.task is Meaning.WORKER for worker in trainer.crew)
+        has_workers = any(worker.task is FrameMeaning.WORKER for worker in trainer.crew)
         return has_workers and (self._motions[trainer].wakeups or 0) > WAKEUPS_PER_POLL * polls
 
     def _blocked(self, suspects: list[Actor], waiters: tuple[Actor, ...]) -> Finding:
@@ -240,19 +242,19 @@ class Comparison:
         motion = self._motions[trainer]
         meanings = trainer.meanings | (motion.before.meanings if motion.before else set())
         meanings |= {actor.task for actor in trainer.crew}
-        on_device = Meaning.DEVICE in meanings or (not trainer.main and not motion.frozen)
+        on_device = FrameMeaning.DEVICE in meanings or (not trainer.main and not motion.frozen)
         flushes = not trainer.main and trainer.detail.wait is Wait.DISK
         return bool(
-            meanings & {Meaning.CHORE, Meaning.REMOTE, Meaning.RENDEZVOUS, Meaning.LAUNCHER}
-            or (Meaning.EVALUATION in meanings and not motion.frozen)
+            meanings & {FrameMeaning.CHORE, FrameMeaning.REMOTE, FrameMeaning.RENDEZVOUS, FrameMeaning.LAUNCHER}
+            or (FrameMeaning.EVALUATION in meanings and not motion.frozen)
             or (on_device and trainer.detail.accelerator and not self._gpus.seen)
             or flushes
             or any(self._motions[actor].may_move_data for actor in (trainer, *trainer.crew))
         )
 
     def _all_waiting(self, waiters: tuple[Actor, ...]) -> Finding:
-        starting = any(Meaning.RENDEZVOUS in waiter.meanings for waiter in waiters)
-        in_collective = [waiter for waiter in waiters if Meaning.PEER in waiter.meanings]
+        starting = any(FrameMeaning.RENDEZVOUS in waiter.meanings for waiter in waiters)
+        in_collective = [waiter for waiter in waiters if FrameMeaning.PEER in waiter.meanings]
         spins = any(self._motions[waiter].computes for waiter in waiters)
         unseen_device = not self._gpus.seen and any(waiter.detail.accelerator for waiter in waiters)
         shown = (in_collective or waiters)[0]

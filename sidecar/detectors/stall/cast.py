@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sidecar.observations.processes import Frame, Inspection, ProcessDetail, ProcessState, ThreadStack, Wait
-from sidecar.rules.frames import FrameKnowledge, Meaning
+from sidecar.rules.frames import FrameKnowledge, FrameMeaning
 
-_NOT_TRAINERS = {Meaning.LAUNCHER, Meaning.WORKER, Meaning.HELPER}
+_NOT_TRAINERS = {FrameMeaning.LAUNCHER, FrameMeaning.WORKER, FrameMeaning.HELPER}
 
 
 class Strand:
@@ -17,7 +17,7 @@ class Strand:
         self.frames = _own_frames(stack.frames)
         self.meanings = [meaning for frame in self.frames if (meaning := knowledge.of_frame(frame))]
 
-    def innermost(self, *wanted: Meaning) -> Meaning | None:
+    def innermost(self, *wanted: FrameMeaning) -> FrameMeaning | None:
         return next((meaning for meaning in self.meanings if meaning in wanted), None)
 
     @property
@@ -53,9 +53,11 @@ class Actor:
         self.children: list[Actor] = []
         self.crew: list[Actor] = []
         """For a trainer, the processes that work for it."""
-        noisy = {s.stack.thread_id for s in self.strands if s is not self.main and Meaning.BACKGROUND in s.meanings}
+        noisy = {
+            s.stack.thread_id for s in self.strands if s is not self.main and FrameMeaning.BACKGROUND in s.meanings
+        }
         self.background_threads = noisy | {
-            thread.id for thread in detail.threads if knowledge.of_task(thread.name) is Meaning.BACKGROUND
+            thread.id for thread in detail.threads if knowledge.of_task(thread.name) is FrameMeaning.BACKGROUND
         }
 
     @property
@@ -70,13 +72,15 @@ class Actor:
     @property
     def only_launches(self) -> bool:
         """A shell or a script that waits for the program that it started, or the parent of a whole set of ranks."""
-        below = [actor for actor in self.descendants() if not actor.meanings & {Meaning.WORKER, Meaning.HELPER}]
+        below = [
+            actor for actor in self.descendants() if not actor.meanings & {FrameMeaning.WORKER, FrameMeaning.HELPER}
+        ]
         if self.rank is None and any(actor.rank == 0 for actor in below):
             return True
         if not (self.detail.python or "python" in self.sample.command):
             return bool(below) and self.detail.wait in (Wait.CHILD, Wait.READ, Wait.UNKNOWN)
-        programs = [actor for actor in below if actor.detail.python and actor.task is not Meaning.CHORE]
-        return bool(programs) and (self.detail.wait is Wait.CHILD or Meaning.JOIN in self.meanings)
+        programs = [actor for actor in below if actor.detail.python and actor.task is not FrameMeaning.CHORE]
+        return bool(programs) and (self.detail.wait is Wait.CHILD or FrameMeaning.JOIN in self.meanings)
 
 
 class Cast:
@@ -91,7 +95,7 @@ class Cast:
         roots: list[Actor] = []
         for detail in inspection.processes:
             actor = Actor(detail, stacks[detail.sample.pid], knowledge)
-            if self.actors and (actor.task is Meaning.BACKGROUND or actor.sample.parent in ignored):
+            if self.actors and (actor.task is FrameMeaning.BACKGROUND or actor.sample.parent in ignored):
                 ignored.add(actor.pid)
                 continue
             parent = self.actors.get(actor.sample.parent)
@@ -104,7 +108,7 @@ class Cast:
         self._number_ranks()
 
     def _assign(self, actor: Actor, trainer: Actor | None) -> None:
-        own_rank = trainer is None or actor.rank not in (None, trainer.rank) or Meaning.SPAWNED in actor.meanings
+        own_rank = trainer is None or actor.rank not in (None, trainer.rank) or FrameMeaning.SPAWNED in actor.meanings
         if own_rank and not actor.meanings & _NOT_TRAINERS and not actor.only_launches:
             trainer = actor
             self.trainers.append(actor)
@@ -115,7 +119,7 @@ class Cast:
 
     def _number_ranks(self) -> None:
         """`mp.spawn` starts its ranks in order, and Lightning's rank 0 is the script that started the others."""
-        spawned = [trainer for trainer in self.trainers if Meaning.SPAWNED in trainer.meanings]
+        spawned = [trainer for trainer in self.trainers if FrameMeaning.SPAWNED in trainer.meanings]
         if len({trainer.rank for trainer in spawned}) == 1:
             for rank, trainer in enumerate(spawned):
                 trainer.rank = rank

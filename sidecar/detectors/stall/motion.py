@@ -3,7 +3,7 @@
 from sidecar.detectors.stall.activity import BUSY_CORES, BUSY_IO_RATE, BUSY_SOCKET_RATE, NOISE_CORES
 from sidecar.detectors.stall.cast import Actor, Cast
 from sidecar.observations.processes import Wait
-from sidecar.rules.frames import Meaning
+from sidecar.rules.frames import FrameMeaning
 
 STIRRING_WAKEUPS = 2.0
 
@@ -38,7 +38,7 @@ class Motion:
     def frozen(self) -> bool:
         """Its main thread never ran, and waits for something that has no time limit."""
         untimed = self.actor.detail.wait in (Wait.LOCK, Wait.READ, Wait.DISK)
-        return untimed and self.wakeups == 0 and Meaning.JOIN not in self.actor.meanings
+        return untimed and self.wakeups == 0 and FrameMeaning.JOIN not in self.actor.meanings
 
     @property
     def moves_data(self) -> bool:
@@ -52,7 +52,7 @@ class Motion:
 
     @property
     def computes(self) -> bool:
-        if self.frozen and self.still and not self.actor.meanings & {Meaning.DEVICE, Meaning.INPUT}:
+        if self.frozen and self.still and not self.actor.meanings & {FrameMeaning.DEVICE, FrameMeaning.INPUT}:
             return self.cores >= NOISE_CORES
         return self.cores >= BUSY_CORES
 

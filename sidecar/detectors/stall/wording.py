@@ -9,7 +9,7 @@ from sidecar.detectors.stall.cast import Actor, Cast, Strand
 from sidecar.incidents.store import Ledger
 from sidecar.model import Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.processes import Frame, Inspection, Wait
-from sidecar.rules.frames import Meaning, built_in_frames
+from sidecar.rules.frames import FrameMeaning, built_in_frames
 from sidecar.text import span, step_time
 
 MAX_STACKS = 6
@@ -149,7 +149,7 @@ def _waiting(finding: Finding, shown: Actor) -> _Words:
         finding.spinning_gpus
     )
     reason = f"Two looks found every rank here at the same place, waiting, with no data moving.{spin}"
-    if Meaning.RENDEZVOUS in shown.meanings:
+    if FrameMeaning.RENDEZVOUS in shown.meanings:
         advice = "Check that every rank was started, and that all of them can reach the master's address and port."
         return _Words(f"{_names(finding.waiters)} waiting for the other ranks to join{_at(shown.main)}", reason, advice)
     if finding.ended_rank is not None:
@@ -215,7 +215,7 @@ def _doing(actor: Actor, strand: Strand | None) -> str:
 
 def _strands(finding: Finding, culprit: Actor) -> list[tuple[Actor, Strand]]:
     """The guilty thread, its trainer, the user's other threads there, then one waiting rank for each place."""
-    threads = [s for s in culprit.strands if s.in_users_code and Meaning.BACKGROUND not in s.meanings]
+    threads = [s for s in culprit.strands if s.in_users_code and FrameMeaning.BACKGROUND not in s.meanings]
     places = {waiter.main.frames: waiter for waiter in reversed(finding.waiters) if waiter.main}
     chosen = [(finding.worker or culprit, finding.strand), (culprit, culprit.main)]
     chosen += [(culprit, strand) for strand in threads[: MAX_STACKS // 2]]

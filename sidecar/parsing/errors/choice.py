@@ -86,8 +86,7 @@ def _is_a_failed_check(rule: Rule) -> bool:
 
 
 def _vagueness(finding: Finding) -> tuple[bool, int, bool, int]:
-    incident = finding.incident
-    if finding.precedence == OWN:
+    if finding.specificity == OWN:
         return False, 0, False, OWN
-    place = _INNER_FIRST.get(incident.kind, len(_INNER_FIRST))
-    return incident.role is Role.WRAPPER, place, not finding.counted, finding.precedence
+    place = _INNER_FIRST.get(finding.kind, len(_INNER_FIRST))
+    return finding.role is Role.WRAPPER, place, not finding.counted, finding.specificity

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.model import Evidence
 from sidecar.observations.errors import Elaboration, Finding
-from sidecar.parsing.errors.finding import located
+from sidecar.parsing.errors.finding import with_frame
 from sidecar.parsing.errors.frames import Frame, native_frame, python_frame
 
 MAX_STRAY_LINES = 8
@@ -33,17 +33,17 @@ class CrashTrace:
     def adopt(self, finding: Finding) -> Finding:
         """Takes a message of this crash, and returns it with the frame if that is known by now."""
         self._lines_left = MAX_STRAY_LINES
-        if self._finding and finding.incident.kind is self._finding.incident.kind:
-            finding = replace(finding, origin=self._finding.origin)
-        if self._finding is None or finding.standing < self._finding.standing:
+        if self._finding and finding.kind is self._finding.kind:
+            finding = replace(finding, traceback_id=self._finding.traceback_id)
+        if self._finding is None or finding.priority < self._finding.priority:
             self._finding = finding
-        return located(finding, self._frame)
+        return with_frame(finding, self._frame)
 
     def elaborations(self) -> list[Elaboration]:
         if not self._finding or not self._frame or self._frame is self._told:
             return []
         self._told = self._frame
-        return [Elaboration(finding=located(self._finding, self._frame))]
+        return [Elaboration(finding=with_frame(self._finding, self._frame))]
 
     def read(self, evidence: Evidence) -> bool:
         """Whether the line is part of the trace."""

@@ -1,24 +1,83 @@
-"""Turns a rule's match or a plain exception into a finding."""
+"""Makes a finding of a rule's match or a plain exception, and sentences of a finding."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
 from sidecar.model import WARNING_ONLY_KINDS, Evidence, Incident, Kind, Role, Severity
-from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Finding, Outlook
+from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Fatality, Finding
 from sidecar.parsing.errors.exit_codes import decode_exit
 from sidecar.parsing.errors.frames import Frame
 from sidecar.parsing.errors.tracebacks import Raised
-from sidecar.rules.patterns import GIVEN_FIELDS, fill, shortened
+from sidecar.rules.patterns import GIVEN_FIELDS, fill
 from sidecar.rules.schema import Rule
 
+MAX_FIELD_CHARS = 200
 EVIDENCE_LEAD_CHARS = 200
 IDENTITY_CHARS = 40
 
-_OUTLOOKS: dict[Severity | None, Outlook] = {Severity.CRITICAL: "fatal", Severity.WARNING: "handled", None: "undecided"}
+_FATALITIES: dict[Severity | None, Fatality] = {
+    Severity.CRITICAL: "fatal",
+    Severity.WARNING: "handled",
+    None: "undecided",
+}
+_NOT_DETAILS = frozenset({*GIVEN_FIELDS, "rank"}) - {"site"}
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/\\]\S*""")
 # What a process raises when the one at the other end of a pipe, queue or socket has gone.
 _LOST_PARTNER = re.compile(r"(?:BrokenPipe|Connection(?:Reset|Refused|Aborted)|EOF|Timeout)Error$|Empty$|socket\.")
+
+
+def word_finding(finding: Finding) -> Incident:
+    """The incident that the finding would make by itself. Only here are its fields cut and put into sentences."""
+    summary, reason, advice = finding.summary, finding.reason, finding.advice
+    details, evidence = finding.details, finding.evidence
+    if finding.fields is not None:
+        fields = {name: _shortened(value) for name, value in finding.fields.items()}
+        summary, reason, advice = fill(summary, fields), fill(reason, fields), fill(advice, fields)
+        advice = advice or "Read the log around the line in the evidence."
+        details = {name: _typed(value) for name, value in fields.items() if name not in _NOT_DETAILS} | details
+    for inner in finding.inner_exceptions:
+        summary = summary.removesuffix(".") + fill(": {error}.", {"error": _shortened(inner)})
+    if finding.frame:
+        summary, details = f"{summary} At {finding.frame}.", details | {"frame": finding.frame}
+    if finding.frame_evidence:
+        evidence += (finding.frame_evidence,)
+    return Incident(
+        kind=finding.kind,
+        severity=Severity.CRITICAL if finding.fatality == "fatal" else Severity.WARNING,
+        role=finding.role,
+        summary=summary,
+        reason=reason,
+        advice=advice,
+        count=finding.count,
+        rank=finding.rank,
+        retryable=finding.retryable,
+        details=details,
+        evidence=evidence,
+    )
+
+
+def finding_from_incident(incident: Incident, **fields: Any) -> Finding:
+    """A finding with the incident's very words. `fields` are the Finding's own, and replace what the incident gives."""
+    first = incident.evidence[0] if incident.evidence else Evidence("", None, "")
+    finding = Finding(
+        source=first.source,
+        line=first.line,
+        rule=incident.details.get("rule", ""),
+        kind=incident.kind,
+        role=incident.role,
+        rank=incident.rank,
+        count=incident.count,
+        retryable=incident.retryable,
+        evidence=incident.evidence,
+        fatality="fatal" if incident.severity is Severity.CRITICAL else "undecided",
+        summary=incident.summary,
+        reason=incident.reason,
+        advice=incident.advice,
+        details=incident.details,
+    )
+    return replace(finding, **fields)
 
 
 def from_rule(rule: Rule, fields: dict[str, str], evidence: Evidence, rank: int | None, *, own: bool) -> Finding | None:
@@ -30,80 +89,70 @@ def from_rule(rule: Rule, fields: dict[str, str], evidence: Evidence, rank: int 
         kind, advice, exit_code = ending.kind, advice or ending.advice, ending.code
         role = ending.role if role is Role.CAUSE else role
         fields = fields | {"outcome": ending.outcome}
-    details = {name: _typed(value) for name, value in fields.items() if name not in GIVEN_FIELDS - {"site"}}
-    named_rank = details.pop("rank", None)
-    incident = Incident(
-        kind=kind,
-        severity=Severity.WARNING,
-        role=role,
-        summary=fill(rule.summary, fields),
-        reason=fill(rule.reason, fields),
-        advice=fill(advice, fields) or "Read the log around the line in the evidence.",
-        count=max(1, evidence.text.count(rule.each)) if rule.each else 1,
-        rank=named_rank if isinstance(named_rank, int) else rank,
-        retryable=rule.retryable,
-        details=details | {"rule": rule.id},
-        evidence=(_from_the_message(evidence, fields.get("message", "")),),
-    )
+    named_rank = _typed(fields.get("rank", ""))
     return Finding(
         source=evidence.source,
         line=evidence.line,
         rule=rule.id,
-        incident=incident,
-        outlook="handled" if kind in WARNING_ONLY_KINDS else _OUTLOOKS[rule.severity],
-        precedence=OWN if own else VAGUE if rule.fallback or rule.exit else SPECIFIC,
+        kind=kind,
+        role=role,
+        rank=named_rank if isinstance(named_rank, int) else rank,
+        count=max(1, evidence.text.count(rule.each)) if rule.each else 1,
+        retryable=rule.retryable,
+        evidence=(_from_the_message(evidence, fields.get("message", "")),),
+        fatality="handled" if kind in WARNING_ONLY_KINDS else _FATALITIES[rule.severity],
+        specificity=OWN if own else VAGUE if rule.fallback or rule.exit else SPECIFIC,
         explains=rule.explains,
         counted=bool(rule.each),
         exit_code=exit_code,
+        summary=rule.summary,
+        reason=rule.reason,
+        advice=advice,
+        fields=fields,
+        details={"rule": rule.id},
     )
 
 
 def from_exception(raised: Raised | None, evidence: Evidence, rank: int | None) -> Finding:
-    """Its `rule` leaves out names and numbers, so that the same error about another sample is a repeat."""
+    """The finding's `rule` leaves out names and numbers, so that the same error about another sample is a repeat."""
     raised = raised or Raised("an exception", "its message is missing from the log")
-    incident = Incident(
+    return Finding(
+        source=evidence.source,
+        line=evidence.line,
+        rule=f"{raised.type} {_PARTICULARS.sub('', raised.message[:MAX_FIELD_CHARS])[:IDENTITY_CHARS]}",
         kind=Kind.EXCEPTION,
-        severity=Severity.WARNING,
         role=Role.CONSEQUENCE if _LOST_PARTNER.search(raised.type) else Role.CAUSE,
-        summary=fill("The job raised {error}.", {"error": shortened(str(raised))}),
-        advice="Start at the innermost frame of your own code in the traceback. An unchanged retry will probably fail.",
         rank=rank,
-        details={"exception": raised.type},
         evidence=(_from_the_message(evidence, raised.type),),
+        fatality="undecided",
+        summary="The job raised {message}.",
+        advice="Start at the innermost frame of your own code in the traceback. An unchanged retry will probably fail.",
+        fields={"message": str(raised)},
+        details={"exception": raised.type},
     )
-    identity = f"{raised.type} {_PARTICULARS.sub('', raised.message[:200])[:IDENTITY_CHARS]}"
-    return Finding(source=evidence.source, line=evidence.line, rule=identity, incident=incident, outlook="undecided")
 
 
-def located(finding: Finding, frame: Frame | None) -> Finding:
-    """The finding with the frame in its summary, in place of any that it named before."""
+def with_frame(finding: Finding, frame: Frame | None) -> Finding:
     if frame is None:
         return finding
-    incident = finding.incident
-    summary, evidence = incident.summary, incident.evidence
-    if before := incident.details.get("frame"):
-        summary, evidence = summary.removesuffix(f" At {before}."), evidence[:-1]
-    incident = replace(
-        incident,
-        summary=f"{summary} At {frame.place}.",
-        details=incident.details | {"frame": frame.place},
-        evidence=(*evidence, replace(frame.evidence, text=frame.evidence.text.strip())),
-    )
-    return replace(finding, incident=incident)
+    return replace(finding, frame=frame.place, frame_evidence=replace(frame.evidence, text=frame.evidence.text.strip()))
 
 
 def with_inner(finding: Finding, raised: Raised, evidence: Evidence) -> Finding:
     """The finding, with the exception that its message only wrapped."""
-    incident = finding.incident
-    summary = incident.summary.removesuffix(f" At {incident.details.get('frame')}.").removesuffix(".")
-    details = {name: value for name, value in incident.details.items() if name != "frame"}
-    incident = replace(
-        incident,
-        summary=summary + fill(": {error}.", {"error": shortened(str(raised))}),
-        details=details | {"exception": raised.type},
-        evidence=(incident.evidence[0], evidence),
+    return replace(
+        finding,
+        inner_exceptions=(*finding.inner_exceptions, str(raised)),
+        details=finding.details | {"exception": raised.type},
+        evidence=(finding.evidence[0], evidence),
+        frame=None,
+        frame_evidence=None,
     )
-    return replace(finding, incident=incident)
+
+
+def _shortened(text: str) -> str:
+    text = " ".join(text[: 2 * MAX_FIELD_CHARS].split())
+    return text if len(text) <= MAX_FIELD_CHARS else text[: MAX_FIELD_CHARS - 1] + "…"
 
 
 def _typed(value: str) -> int | str:

@@ -12,20 +12,20 @@ MAX_SHAPES = 64
 MAX_SHAPE_BYTES = 2000
 _NUMBERS = b"0123456789-"
 _REPEAT = -1
-"""The origin of repeats."""
+"""The `traceback_id` of repeats."""
 
 
 def repeated_over(finding: Finding, count: int) -> Finding:
-    return replace(finding, origin=_REPEAT, incident=replace(finding.incident, count=count))
+    return replace(finding, traceback_id=_REPEAT, count=count)
 
 
 def in_bulk(found: Iterable[tuple[int, Observation]]) -> Iterator[tuple[int, Observation]]:
     """Joins each run of repeats into one finding, at the place of the last."""
-    for is_repeat, group in groupby(found, lambda placed: getattr(placed[1], "origin", None) == _REPEAT):
+    for is_repeat, group in groupby(found, lambda placed: getattr(placed[1], "traceback_id", None) == _REPEAT):
         run = list(group)
         if is_repeat:
             repeats = [finding for _, finding in run if isinstance(finding, Finding)]
-            run = [(run[-1][0], repeated_over(repeats[-1], sum(finding.incident.count for finding in repeats)))]
+            run = [(run[-1][0], repeated_over(repeats[-1], sum(finding.count for finding in repeats)))]
         yield from run
 
 
@@ -39,7 +39,7 @@ class Floods:
             return
         if len(self._known) >= MAX_SHAPES:
             self._known.clear()
-        count = sum(finding.incident.count for finding in findings)
+        count = sum(finding.count for finding in findings)
         self._known[line.translate(None, _NUMBERS)] = repeated_over(findings[0], count)
 
     def repeated(self, line: bytes) -> Finding | None:

@@ -12,7 +12,7 @@ from sidecar.observations.errors import VAGUE, Elaboration, Finding, Milestone
 from sidecar.parsing.errors import tracebacks
 from sidecar.parsing.errors.choice import Choice, Chooser
 from sidecar.parsing.errors.crashes import NATIVE_HEADER, CrashTrace
-from sidecar.parsing.errors.finding import from_exception, located, with_inner
+from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner
 from sidecar.parsing.errors.frames import innermost
 from sidecar.parsing.errors.tracebacks import Part, Raised, Traceback
 from sidecar.parsing.lines.ranks import rank_of
@@ -113,7 +113,7 @@ class MessageReader:
         choice = self._chooser.choose(rules, evidence, rank, raised=part is Part.EXCEPTION)
         if traceback and traceback.raised and part is Part.EXCEPTION:
             # Logging swallows its own errors, but a full disk will not stop there.
-            disk_full = choice.finding and choice.finding.incident.kind is Kind.DISK_FULL
+            disk_full = choice.finding and choice.finding.kind is Kind.DISK_FULL
             if not choice.benign and (disk_full or not traceback.ignored):
                 yield from self._exception_line(traceback, traceback.raised, choice, evidence, rank)
         elif traceback and traceback.finding and part is Part.MESSAGE and not _is_the_process_ending(choice.finding):
@@ -126,14 +126,14 @@ class MessageReader:
         if not finding and not choice.benign and (raised := tracebacks.bare_exception(evidence.text)):
             finding = self._chooser.for_exception(evidence, rank).finding or from_exception(raised, evidence, rank)
         if finding:
-            finding = replace(finding, origin=next(self._origins))
+            finding = replace(finding, traceback_id=next(self._origins))
             if not finding.counted and self._chooser.is_handled(evidence.text):
-                finding = replace(finding, outlook="handled")
-            if finding.exit_code is None and finding.incident.kind in _CRASHES:
+                finding = replace(finding, fatality="handled")
+            if finding.exit_code is None and finding.kind in _CRASHES:
                 self._crash = self._crash or CrashTrace()
                 finding = self._crash.adopt(finding)
             elif finding.exit_code and self._listed_rank is not None:
-                finding = replace(finding, incident=replace(finding.incident, rank=self._listed_rank))
+                finding = replace(finding, rank=self._listed_rank)
                 self._listed_rank = None
             yield finding
         if choice.milestone:
@@ -143,40 +143,43 @@ class MessageReader:
         self, traceback: Traceback, raised: Raised, choice: Choice, evidence: Evidence, rank: int | None
     ) -> Iterator[Observation]:
         finding = choice.finding
-        if not finding or _is_plain(finding) or finding.precedence == VAGUE:
-            closer = self._chooser.for_exception(evidence, rank, traceback.stack, aside=traceback.start == "aside")
+        if not finding or _is_plain(finding) or finding.specificity == VAGUE:
+            closer = self._chooser.for_exception(
+                evidence, rank, traceback.stack, aside=traceback.start == "other_thread"
+            )
             if closer.benign:
                 return
             traceback.handled |= closer.handled and traceback.start != "top"
-            if closer.finding and (not finding or _is_plain(finding) or closer.finding.precedence != VAGUE):
+            if closer.finding and (not finding or _is_plain(finding) or closer.finding.specificity != VAGUE):
                 finding = closer.finding
         finding = finding or from_exception(raised, evidence, rank)
         lead = traceback.finding
         if lead and traceback.link == "nested" and _wraps(lead) and (_is_plain(finding) or _wraps(finding)):
-            traceback.finding = located(with_inner(lead, raised, evidence), innermost(traceback.frames))
+            traceback.finding = with_frame(with_inner(lead, raised, evidence), innermost(traceback.frames))
             yield Elaboration(finding=traceback.finding)
         else:
             yield from self._join(traceback, finding)
-        if finding.incident.role is Role.WRAPPER:
+        if finding.role is Role.WRAPPER:
             traceback.expect_inner()
 
     def _message_line(
         self, traceback: Traceback, lead: Finding, choice: Choice, evidence: Evidence
     ) -> Iterator[Observation]:
-        raised, rank = traceback.raised, lead.incident.rank
+        raised, rank = traceback.raised, lead.rank
         finding = choice.finding
-        if not (finding or choice.benign) and lead.incident.kind is Kind.EXCEPTION:
+        if not (finding or choice.benign) and lead.kind is Kind.EXCEPTION:
             finding = self._chooser.for_exception(evidence, rank).finding
         if finding:
             if raised and _is_plain(lead) and _wraps(finding):
-                finding = with_inner(finding, raised, lead.incident.evidence[0])
+                finding = with_inner(finding, raised, lead.evidence[0])
             yield from self._join(traceback, finding)
-        elif lead.incident.role is Role.WRAPPER and (inner := tracebacks.bare_exception(evidence.text)):
+        elif lead.role is Role.WRAPPER and (inner := tracebacks.bare_exception(evidence.text)):
             yield from self._join(traceback, from_exception(inner, evidence, rank))
         elif raised and _is_plain(lead) and raised.message.endswith(":") and not _FILLER.search(evidence.text):
             traceback.raised = Raised(raised.type, f"{raised.message} {evidence.text.strip().rstrip(':')}")
-            fuller = replace(lead, incident=from_exception(traceback.raised, evidence, rank).incident)
-            yield Elaboration(finding=located(fuller, innermost(traceback.frames)))
+            fuller = from_exception(traceback.raised, evidence, rank)
+            fuller = replace(lead, summary=fuller.summary, fields=fuller.fields, evidence=fuller.evidence)
+            yield Elaboration(finding=with_frame(fuller, innermost(traceback.frames)))
         if choice.milestone:
             yield Milestone(source=evidence.source, line=evidence.line or 0, means=choice.milestone)
 
@@ -184,16 +187,20 @@ class MessageReader:
         """Adds a finding to a chain, in which the first specific message counts for most."""
         lead = traceback.finding
         supersedes = lead is not None and _supersedes(finding, lead, traceback.link)
-        if lead and finding.incident.kind is Kind.EXCEPTION and not supersedes:
+        if lead and finding.kind is Kind.EXCEPTION and not supersedes:
             return
-        if lead and supersedes and _is_plain(lead) and lead.incident.evidence[0] not in finding.incident.evidence:
-            evidence = (*finding.incident.evidence, lead.incident.evidence[0])
-            finding = replace(finding, incident=replace(finding.incident, evidence=evidence))
-        if finding.incident.role is not Role.WRAPPER and finding.exit_code is None:
-            finding = located(finding, innermost(traceback.frames))
-        outlook = "handled" if traceback.handled else finding.outlook
+        if lead and supersedes and _is_plain(lead) and lead.evidence[0] not in finding.evidence:
+            evidence = (*finding.evidence, lead.evidence[0])
+            finding = replace(finding, evidence=evidence)
+        if finding.role is not Role.WRAPPER and finding.exit_code is None:
+            finding = with_frame(finding, innermost(traceback.frames))
+        fatality = "handled" if traceback.handled else finding.fatality
         finding = replace(
-            finding, origin=traceback.origin, raised=traceback.start, outlook=outlook, supersedes=supersedes
+            finding,
+            traceback_id=traceback.origin,
+            traceback_origin=traceback.start,
+            fatality=fatality,
+            supersedes=supersedes,
         )
         if not lead or supersedes or _wraps(finding):
             traceback.finding = finding
@@ -201,25 +208,25 @@ class MessageReader:
 
 
 def _is_plain(finding: Finding) -> bool:
-    return finding.incident.kind is Kind.EXCEPTION and finding.incident.role is not Role.WRAPPER
+    return finding.kind is Kind.EXCEPTION and finding.role is not Role.WRAPPER
 
 
 def _wraps(finding: Finding) -> bool:
     """A loader repeats its worker's exception below its own."""
-    return finding.incident.kind is Kind.DATALOADER_FAILURE
+    return finding.kind is Kind.DATALOADER_FAILURE
 
 
 def _is_the_process_ending(finding: Finding | None) -> bool:
     if not finding:
         return False
-    return finding.exit_code is not None or finding.counted or finding.incident.kind in (*_CRASHES, Kind.TERMINATED)
+    return finding.exit_code is not None or finding.counted or finding.kind in (*_CRASHES, Kind.TERMINATED)
 
 
 def _supersedes(finding: Finding, lead: Finding, link: str | None) -> bool:
-    new, old = finding.incident, lead.incident
+    new, old = finding, lead
     if old.role is Role.WRAPPER:
         return new.role is not Role.WRAPPER or finding.exit_code is not None
-    if old.kind is not Kind.EXCEPTION or new.role is Role.WRAPPER or finding.outlook == "handled":
+    if old.kind is not Kind.EXCEPTION or new.role is Role.WRAPPER or finding.fatality == "handled":
         return False
     if old.role is Role.CONSEQUENCE:
         return new.kind is not Kind.EXCEPTION or new.role is Role.CAUSE

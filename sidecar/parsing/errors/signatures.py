@@ -1,7 +1,7 @@
 """The compiled rules, and the pass over a log's blocks that finds their messages."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
@@ -85,8 +85,9 @@ def _restore(cached: bytes, made_from: str) -> _Compiled:
 class FailureReader:
     """Finds failures in one log."""
 
-    def __init__(self, signatures: Signatures, source: str) -> None:
+    def __init__(self, signatures: Signatures, source: str, *, mask: Callable[[str], str], explain: bool) -> None:
         self._signatures, self._source = signatures, source
+        self._mask, self._explain = mask, explain
         self._messages = MessageReader(signatures.chooser)
         self._floods = Floods()
         self._flooding = False
@@ -161,4 +162,4 @@ class FailureReader:
 
     def _repeat(self, finding: Finding, lines: int, last_line_at: int) -> tuple[int, Observation]:
         self._flooding = True
-        return last_line_at, repeated_over(finding, finding.incident.count * lines)
+        return last_line_at, repeated_over(finding, finding.count * lines)

@@ -5,10 +5,10 @@ Prefixes need not be known: whatever stands before a frame, the source below it 
 
 import re
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from sidecar.model import Evidence
-from sidecar.observations.errors import Finding
+from sidecar.observations.errors import Finding, TracebackOrigin
 from sidecar.parsing.errors.frames import Frame, python_frame
 
 MAX_FRAMES = 200
@@ -91,9 +91,9 @@ class Traceback:
         return self._ignored or self._starts_in("__del__", "_run_finalizers", "_exitfunc", "_run_exitfuncs")
 
     @property
-    def start(self) -> Literal["top", "inside", "aside"]:
+    def start(self) -> TracebackOrigin:
         if self._aside or self._starts_in("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed", "_serve"):
-            return "aside"
+            return "other_thread"
         return "top" if self._starts_in("<module>", "_run_module_as_main") else "inside"
 
     @property

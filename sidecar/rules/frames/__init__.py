@@ -16,7 +16,7 @@ MAX_REMEMBERED_ANSWERS = 4096
 _SAMPLE = r"(\S+) \((.+?):(\d+)\) ?(.*)"
 
 
-class Meaning(StrEnum):
+class FrameMeaning(StrEnum):
     INPUT = "input"
     """Waits for the next batch."""
     PRODUCER = "producer"
@@ -50,7 +50,7 @@ class Meaning(StrEnum):
 
 class _Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     id: str
-    means: Meaning
+    means: FrameMeaning
     matches: tuple[str, ...]
     ignores: tuple[str, ...]
 
@@ -101,10 +101,10 @@ class FrameKnowledge:
         self.of_frame = functools.lru_cache(MAX_REMEMBERED_ANSWERS)(self._of_frame)
         self.of_task = functools.lru_cache(MAX_REMEMBERED_ANSWERS)(self._of_task)
 
-    def _of_frame(self, frame: Frame) -> Meaning | None:
+    def _of_frame(self, frame: Frame) -> FrameMeaning | None:
         return next((rule.means for rule in self.frame_rules if rule.fits(frame)), None)
 
-    def _of_task(self, name: str) -> Meaning | None:
+    def _of_task(self, name: str) -> FrameMeaning | None:
         return next((rule.means for rule in self.task_rules if rule.fits_sample(name)), None)
 
 
