@@ -130,7 +130,7 @@ def test_the_exit_status_alone_is_explained(job, code, name, kind):
 def test_a_kill_is_not_blamed_on_the_kernel_when_the_cgroup_rules_that_out(job):
     run = job.engine.run
     run.exit, run.oom_ruled_out = JobExit(code=137, signal="SIGKILL"), True
-    assert "not by the kernel" in explain_exit(run, None).incident.summary
+    assert "not by the kernel" in explain_exit(run, None).summary
 
 
 def test_an_exit_code_adds_nothing_to_other_evidence(job):
