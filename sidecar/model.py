@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 REPORT_SCHEMA = 1
+LOG_KEY_PREFIX = "log:"
 
 
 class UserError(Exception):
@@ -39,6 +40,7 @@ class Kind(StrEnum):
 
 
 WARNING_ONLY_KINDS = frozenset({Kind.LOSS_SPIKE, Kind.SLOWDOWN, Kind.GPU_THROTTLED})
+STALL_KINDS = frozenset({Kind.DATALOADER_STALL, Kind.HANG})
 RETRYABLE_KINDS = frozenset(
     {Kind.DATALOADER_STALL, Kind.HANG, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.GPU_HARDWARE}
 )
@@ -99,7 +101,7 @@ class Evidence(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True, kw_only=True):
-    """One failure or warning. Detectors fill in the words; the ledger sets `id`, `key`, `resolved` and the times."""
+    """One failure or warning. Detectors fill in the words; the store sets `id`, `key`, `resolved` and the times."""
 
     id: int = 0
     kind: Kind
@@ -118,7 +120,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     step: int | None = None
     rank: int | None = None
     retryable: bool | None = None
-    """Left out, the ledger takes the kind's default."""
+    """Left out, the store takes the kind's default."""
     role: Role = Role.CAUSE
     key: str = ""
     """What makes repeats one incident."""
@@ -128,6 +130,11 @@ class Incident(Struct, frozen=True, kw_only=True):
     @property
     def failing(self) -> bool:
         return self.severity is Severity.CRITICAL and not self.resolved
+
+    @property
+    def from_log(self) -> bool:
+        """True for an error message or an exit status, and False for something that we measured."""
+        return self.key.startswith(LOG_KEY_PREFIX)
 
 
 class Progress(Struct, frozen=True, kw_only=True):

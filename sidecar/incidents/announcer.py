@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.incidents.policy import is_advisory, is_cause, is_specific
+from sidecar.incidents.causes import is_specific
+from sidecar.incidents.policy import is_advisory, is_cause
 from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
 
 # Print order is not causal order: a failure waits this long for its cause, and a vague one or a warning longer.

@@ -1,10 +1,11 @@
 """Picks the root cause among the incidents, and links each consequence to its cause."""
 
+import zlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from sidecar.model import CAUSAL_ORDER, Incident, Kind, Role
+from sidecar.model import CAUSAL_ORDER, Incident, Kind, Report, Role
 
 _STALLS = frozenset({Kind.HANG, Kind.DATALOADER_STALL})
 _SYMPTOMS = _STALLS | {Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.SEGFAULT, Kind.EXCEPTION, Kind.EXIT_ERROR}
@@ -20,6 +21,15 @@ _KNOWN_CAUSES: dict[Kind, tuple[Kind, ...]] = {
     Kind.DATALOADER_FAILURE: (Kind.SHM_EXHAUSTED, Kind.HOST_OOM, Kind.DISK_FULL, Kind.GPU_OOM),
 }
 """The most direct first."""
+
+# The kinds that say what broke. The others say only that the job stopped, as every peer of a failed node does.
+SPECIFIC_KINDS = CAUSAL_ORDER[: CAUSAL_ORDER.index(Kind.HANG)]
+PEER_KINDS = (Kind.HANG, Kind.COLLECTIVE_FAILURE)
+
+# A dying process closes its connections first, so peers can complain before its own exit is seen.
+HEAD_START_SECONDS = 30
+# A termination wins only a tie: it pages nobody, and schedulers also terminate the peers of a real failure.
+TERMINATION_HEAD_START_SECONDS = 1
 
 
 def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Incident, ...]]:
@@ -48,3 +58,21 @@ def _cause_of(incident: Incident, deeper: Sequence[Incident]) -> int | None:
     if deeper and (incident.role is not Role.CAUSE or incident.kind in _SYMPTOMS):
         return deeper[0].id
     return None
+
+
+def is_specific(incident: Incident) -> bool:
+    return incident.role is Role.CAUSE and incident.kind in SPECIFIC_KINDS
+
+
+def cause_score(cause: Incident, report: Report) -> float:
+    """Orders the root causes of a job's nodes.
+
+    The whole part is the precedence of the kind. The fraction prefers the earlier failure, and within one second an
+    arbitrary but fixed node, so that the choice does not flap between evaluations of a rule.
+    """
+    precedence = len(SPECIFIC_KINDS) - SPECIFIC_KINDS.index(cause.kind) if is_specific(cause) else 0
+    seen = cause.first_seen.timestamp() if cause.first_seen else 0
+    if cause.kind not in PEER_KINDS:
+        seen -= TERMINATION_HEAD_START_SECONDS if cause.kind is Kind.TERMINATED else HEAD_START_SECONDS
+    lot = zlib.crc32(ascii((report.host, report.run_id)).encode()) / 2**32
+    return precedence + 2 - (seen + lot) / 2**32

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sidecar.incidents.announcer import Announcer, Topic
-from sidecar.incidents.policy import PEER_KINDS
+from sidecar.incidents.causes import PEER_KINDS
 from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
 from sidecar.outputs.delivery import Courier, Delivered, Send
 from sidecar.outputs.endpoint import Endpoint

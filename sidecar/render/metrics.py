@@ -9,7 +9,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from sidecar import __version__
-from sidecar.incidents.policy import cause_score, is_advisory
+from sidecar.incidents.causes import cause_score
+from sidecar.incidents.policy import is_advisory
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Number, Report, Severity, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.incidents.policy import cause_score
+from sidecar.incidents.causes import cause_score
 from sidecar.model import Kind, Role
 from tests.outputs.story import START, failure, moment, snapshot
 
