@@ -1,9 +1,10 @@
-"""Every setting, declared once, and its reading from flags, `SIDECAR_*` variables and the `--config` file."""
+"""Every setting, declared once, and its reading from flags, `SIDECAR_*` variables and configuration files."""
 
 import difflib
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args
@@ -12,9 +13,12 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from sidecar.model import WARNING_ONLY_KINDS, Kind, UserError
+from sidecar.toml_files import parse_toml, read_toml_bytes
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 9743
 RESERVED_LABELS = frozenset({"run", "run_id", "host", "version", "kind", "severity", "alertname", "job", "instance"})
+MAX_MISTAKES = 10
+SITE_CONFIG = "/etc/sidecar/config.toml"
 StackMode = Literal["off", "nonblocking", "blocking"]
 
 
@@ -34,23 +38,40 @@ def _listen(text: str) -> str:
 def _text(text: str) -> str:
     if not text.strip():
         raise ValueError("it is empty")
+    if "\0" in text:
+        raise ValueError("it holds a null character")
+    return text
+
+
+def _unicode(text: str) -> str:
+    """For text that is shown or sent. Under an ASCII locale, Python leaves an argument's UTF-8 undecoded."""
+    return _text(text).encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _system_text(text: str) -> str:
+    """For text that is compared with file names or command lines, which a file's Unicode may not fit."""
+    try:
+        os.fsencode(_text(text))
+    except UnicodeEncodeError:
+        return text.encode().decode(sys.getfilesystemencoding(), errors="surrogateescape")
     return text
 
 
 def _name(text: str) -> str:
-    if re.search("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", _text(text)):
+    text = _unicode(text)
+    if re.search("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
         raise ValueError(f"{text!r} holds a character that cannot be printed")
     return text
 
 
 def _path(text: str) -> str:
-    return os.path.expanduser(_text(text))
+    return os.path.expanduser(_system_text(text))
 
 
 def _output_file(text: str) -> str:
     path = Path(_path(text)).absolute()
     existing = next(place for place in (path, *path.parents) if os.path.exists(place))
-    if path.is_dir():
+    if os.path.isdir(path):
         raise ValueError(f"{text} is a folder")
     if existing != path and not existing.is_dir():
         raise ValueError(f"{existing} is not a folder")
@@ -114,7 +135,7 @@ def _http_url(text: str) -> str:
         usable = False
     if not usable or re.search(r"\s", text):
         raise ValueError("it is not an http:// or https:// URL")  # not quoted: it may hold a token
-    return text
+    return _unicode(text)
 
 
 class Option(NamedTuple):
@@ -137,7 +158,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     pid: Annotated[int | None, Option(
         "PID", "The job's process.", _pid)] = None
     match: Annotated[str | None, Option(
-        "REGEX", "Wait for a process whose command line matches.")] = None
+        "REGEX", "Wait for a process whose command line matches.", _system_text)] = None
     exit_file: Annotated[str | None, Option(
         "FILE", "Take the job's exit status from this file once it appears.", _path)] = None
     captured: Annotated[str | None, Option(
@@ -182,7 +203,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     alertmanager: Annotated[tuple[str, ...], Option(
         "URL", "Send alerts to this Alertmanager.", _http_url, _URLS)] = ()
     notify: Annotated[tuple[str, ...], Option(
-        "APPRISE_URL", "Send messages to Slack, mail, a pager or any other Apprise service.", _text, _URLS)] = ()
+        "APPRISE_URL", "Send messages to Slack, mail, a pager or any other Apprise service.", _unicode, _URLS)] = ()
     pushgateway: Annotated[str | None, Option(
         "URL", "Push metrics to this Pushgateway.", _http_url)] = None
     textfile: Annotated[str | None, Option(
@@ -231,9 +252,24 @@ def flag_of(name: str) -> str:
 
 
 def load_settings(flags: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
-    """Reads the settings that `flags` names. A flag that was not given is None, False or empty."""
-    config = config or environment.get("SIDECAR_CONFIG")
-    given = list(_from_config(config)) if config else []
+    """Like `read_settings`, but raises `UserError` if anything is wrong."""
+    settings, mistakes = read_settings(flags, config, environment)
+    if mistakes:
+        raise UserError("\n".join(mistakes))
+    return settings
+
+
+def read_settings(
+    flags: Mapping[str, Any], config: str | None, environment: Mapping[str, str]
+) -> tuple[Settings, list[str]]:
+    """Reads the settings that `flags` names, and returns them with a sentence on each that was wrong and left out.
+
+    A flag that was not given is None, False or empty.
+    """
+    given: list[tuple[str, str, Any]] = []
+    mistakes: list[str] = []
+    for path in config_files(config, environment):
+        given += _from_config(path, mistakes)
     for name, option in OPTIONS.items():
         if text := environment.get(variable := f"SIDECAR_{name.upper()}"):
             given.append((name, variable, re.split(option.separator, text.strip()) if option.separator else text))
@@ -241,18 +277,35 @@ def load_settings(flags: Mapping[str, Any], config: str | None, environment: Map
 
     values: dict[str, Any] = {}
     for name, origin, value in given:
-        if name in flags:
-            try:
-                parsed = _parse(OPTIONS[name], value)
-            except ValueError as error:
-                raise UserError(f"{origin}: {error}.") from None
+        if name not in flags:
+            continue
+        try:
+            parsed = _parse(OPTIONS[name], value)
+        except (ValueError, OSError) as error:
+            mistakes.append(f"{origin}: {error}.")
+        else:
             # Labels add up key by key, so that a platform's and a user's can be set in different places.
             values[name] = tuple(dict(values.get(name, ()) + parsed).items()) if name == "label" else parsed
-    return Settings(**values)
+    if len(mistakes) > MAX_MISTAKES:
+        mistakes[MAX_MISTAKES:] = [f"And {len(mistakes) - MAX_MISTAKES} more."]
+    return Settings(**values), mistakes
+
+
+def config_files(config: str | None, environment: Mapping[str, str]) -> list[str]:
+    """The site's file, the user's, and the one that was named. A later file overrides an earlier one."""
+    users_folder = environment.get("XDG_CONFIG_HOME") or os.path.join(environment.get("HOME") or "~", ".config")
+    users = os.path.expanduser(os.path.join(users_folder, "sidecar", "config.toml"))
+    site = environment.get("SIDECAR_SITE_CONFIG") or SITE_CONFIG
+    files = [path for path in (site, users) if os.path.exists(path)]
+    if named := config or environment.get("SIDECAR_CONFIG"):
+        files.append(os.path.expanduser(named))
+    return files
 
 
 def _parse(option: Option, value: Any) -> Any:
     if option.parse is _label and isinstance(value, dict):
+        if nested := [key for key, text in value.items() if isinstance(text, dict | list)]:
+            raise ValueError(f"the label {nested[0]!r} is a table or a list, not text")
         value = [f"{key}={text}" for key, text in value.items()]
     items = value if option.separator and isinstance(value, list | tuple) else [value]
     for item in items:
@@ -264,17 +317,20 @@ def _parse(option: Option, value: Any) -> Any:
     return tuple(map(option.parse, texts)) if option.separator else option.parse(texts[0])
 
 
-def _from_config(path: str) -> Iterator[tuple[str, str, Any]]:
-    import tomllib  # only now: it would delay every job's start
-
+def _from_config(path: str, mistakes: list[str]) -> Iterator[tuple[str, str, Any]]:
+    """Yields each setting's name, origin and value, and adds to `mistakes`."""
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        table = parse_toml(read_toml_bytes(Path(path)))
     except OSError as error:
-        raise UserError(f"Cannot read the configuration {path}: {error.strerror}.") from None
+        mistakes.append(f"Cannot read the configuration {path}: {error.strerror}.")
+        return
     except ValueError as error:
-        raise UserError(f"The configuration {path} is not TOML in UTF-8: {error}.") from None
+        mistakes.append(f"The configuration {path} is not TOML that can be read: {error}.")
+        return
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in OPTIONS:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, OPTIONS, 1))
-            raise UserError(f"Unknown key {key!r} in {path}.{hint}")
-        yield name, f"{key} in {path}", value
+        if (name := key.replace("-", "_")) in OPTIONS:
+            yield name, f"{key} in {path}", value
+        else:
+            close = difflib.get_close_matches(name[:80], OPTIONS, 1) if len(mistakes) < MAX_MISTAKES else []
+            hint = f" Did you mean {close[0]}?" if close else ""
+            mistakes.append(f"Unknown key {key[:80]!r} in {path}.{hint}")

@@ -1,4 +1,9 @@
-"""Sizes and times in words."""
+"""Sizes and times in words, and names from the operating system as text."""
+
+
+def from_system(text: str) -> str:
+    """An argument, variable or file name as Unicode. Bytes that the locale could not decode are taken as UTF-8."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def size(count: float) -> str:

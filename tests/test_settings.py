@@ -6,6 +6,8 @@ from sidecar.model import UserError
 from sidecar.settings import OPTIONS, flag_of, load_settings
 from tests.live import ROOT
 
+NO_FILES = {"XDG_CONFIG_HOME": "/dev/null/none", "SIDECAR_SITE_CONFIG": "/dev/null/none"}
+
 
 @pytest.fixture
 def load(tmp_path):
@@ -13,7 +15,7 @@ def load(tmp_path):
         if config is not None:
             (tmp_path / "sidecar.toml").write_text(config, encoding="utf-8")
         path = None if config is None else str(tmp_path / "sidecar.toml")
-        return load_settings(dict.fromkeys(OPTIONS) | flags, path, environment or {})
+        return load_settings(dict.fromkeys(OPTIONS) | flags, path, NO_FILES | (environment or {}))
 
     return load
 
@@ -23,6 +25,17 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load):
         'name = "file"\nlinger = 1\nstall-after = 1', {"SIDECAR_NAME": "env", "SIDECAR_LINGER": "2"}, name="flag"
     )
     assert (settings.name, settings.linger, settings.stall_after) == ("flag", 2, 1)
+
+
+def test_the_named_file_beats_the_users_which_beats_the_sites(load, tmp_path):
+    (tmp_path / "site.toml").write_text('linger = 1\nstop_grace = 1\nstall_after = 1\nlabel = {site = "a"}')
+    (tmp_path / ".config/sidecar").mkdir(parents=True)
+    (tmp_path / ".config/sidecar/config.toml").write_text('linger = 2\nstop_grace = 2\nlabel = {team = "b"}')
+    site = {"SIDECAR_SITE_CONFIG": str(tmp_path / "site.toml")}
+    for user in ({"XDG_CONFIG_HOME": str(tmp_path / ".config")}, {"XDG_CONFIG_HOME": "", "HOME": str(tmp_path)}):
+        settings = load("linger = 3", site | user)
+        assert (settings.linger, settings.stop_grace, settings.stall_after) == (3, 2, 1)
+        assert dict(settings.label) == {"site": "a", "team": "b"}
 
 
 def test_labels_add_up_key_by_key(load):
@@ -63,6 +76,10 @@ def test_variables_that_kubernetes_injects_are_ignored(load):
         ({"config": "stal_after = 3"}, "Unknown key 'stal_after' in .* Did you mean stall_after"),
         ({"config": "linger = true"}, "linger in .*: expected SECONDS, not a bool"),
         ({"config": "linger = "}, "is not TOML"),
+        ({"config": "log = " + "[" * 5000 + "]" * 5000}, "nested too deeply"),
+        ({"config": 'report = "a\\u0000b"'}, "report in .*: it holds a null character"),
+        ({"config": "[label.team]\nname = 1"}, "'team' is a table"),
+        ({"config": "".join(f"key{i} = 1\n" for i in range(500))}, "And 490 more"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(load, given, said):

@@ -1,6 +1,5 @@
 """Turns the declared settings into a command's options, and checks what they name."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sidecar.model import UserError
-from sidecar.settings import OPTIONS, Settings, flag_of, load_settings
+from sidecar.settings import OPTIONS, Settings, flag_of, read_settings
 
 ConfigOption = Annotated[
     str | None,
@@ -19,15 +18,25 @@ ConfigOption = Annotated[
 ]
 
 
-def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the named options and `--config`, and hands them to it as its `settings` parameter."""
+def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives a command the named options and `--config`, and hands them to it as its `settings` parameter.
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(config: str | None, **arguments: Any) -> None:
+    A wrong setting ends the command, unless the command has a `mistakes` parameter and so deals with those itself.
+    """
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        declared = inspect.signature(command).parameters
+
+        def run(config: str | None, **arguments: Any) -> Any:
             flags = {name: arguments.pop(name) for name in names}
-            command(settings=load_settings(flags, config, os.environ), **arguments)
+            settings, mistakes = read_settings(flags, config, os.environ)
+            if "mistakes" in declared:
+                arguments["mistakes"] = mistakes
+            elif mistakes:
+                raise UserError("\n".join(mistakes))
+            return command(settings=settings, **arguments)
 
-        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+        own = [parameter for name, parameter in declared.items() if name not in ("settings", "mistakes")]
         parameters = [*own, _keyword("config", ConfigOption, None), *map(_parameter, names)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -51,34 +60,21 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def check_in_depth(settings: Settings) -> None:
-    """Loads the rule packs and notification URLs that the settings name. Either needs heavy imports."""
+def mistakes_in_rules_and_urls(settings: Settings) -> dict[str, str]:
+    """Loads the rule packs and the notification URLs, and says what is wrong, by setting. Both need heavy imports."""
+    mistakes = {}
     if settings.rules:
         from sidecar.monitor.rule_cache import load_signatures
 
-        load_signatures(settings.rule_paths)
+        try:
+            load_signatures(settings.rule_paths)
+        except UserError as error:
+            mistakes["rules"] = str(error)
     if settings.notify:
         from sidecar.outputs.notify import check_notify_urls
 
-        check_notify_urls(settings.notify)
-
-
-def check_in_a_child(settings: Settings) -> None:
-    """`check_in_depth` for a process that lives as long as the job, and should not hold Apprise or Hyperscan."""
-    if not (settings.rules or settings.notify):
-        return
-    answer, tell = os.pipe()
-    if (child := os.fork()) == 0:
         try:
-            check_in_depth(settings)
+            check_notify_urls(settings.notify)
         except UserError as error:
-            os.write(tell, str(error).encode(errors="replace"))
-        finally:
-            os._exit(0)  # a bug of ours is no reason to refuse the job; the monitor will report it
-    os.close(tell)
-    with open(answer, encoding="utf-8") as pipe:
-        refusal = pipe.read()
-    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
-        os.waitpid(child, 0)
-    if refusal:
-        raise UserError(refusal)
+            mistakes["notify"] = str(error)
+    return mistakes

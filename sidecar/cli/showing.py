@@ -19,14 +19,14 @@ HtmlOption = Annotated[
 
 
 def show(report: Report, history: History, *, as_json: bool, html: Path | None) -> None:
-    if as_json:
-        sys.stdout.buffer.write(report_json(report))
-    else:
-        sys.stdout.write(verdict(report, Style.of(sys.stdout)))
-    if html:
+    if html:  # first, because a reader of the output may leave early
         from sidecar.render.page import page
 
         try:
             write_whole(html, page(report, history).encode())
         except OSError as error:
             raise UserError(f"Cannot write {html}: {error.strerror}.") from None
+    if as_json:
+        sys.stdout.buffer.write(report_json(report))
+    else:
+        sys.stdout.write(verdict(report, Style.of(sys.stdout)))

@@ -1,11 +1,11 @@
 """`sidecar watch`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sidecar.cli.options import check_in_a_child, with_settings
+from sidecar.cli.options import mistakes_in_rules_and_urls, with_settings
 from sidecar.model import UserError
 from sidecar.monitor.plan import make_plan
 from sidecar.render.style import Style
@@ -16,17 +16,17 @@ from sidecar.settings import ATTACH_ONLY, Settings, all_but, flag_of
 def watch(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The job, as you would run it.")],
     settings: Settings,
-) -> None:
+) -> dict[str, Any]:
     """Run a job and watch it: sidecar watch -- python train.py
 
     The job's output, input, signals and exit status stay as they were.
     """
-    from sidecar.relay.main import run  # POSIX only, and `sidecar --help` must work on Windows
-
     _refuse_descriptors(settings)
-    check_in_a_child(settings)
+    if mistakes := mistakes_in_rules_and_urls(settings):
+        raise UserError("\n".join(mistakes.values()))
     plan = make_plan(settings, command, Style.of(sys.stderr))
-    run(command, plan.to_text(), pty=settings.pty, set_env=not settings.no_env)
+    # The arguments of `relay.main.run`, which cli/main.py calls in a process that has not imported typer.
+    return {"command": command, "config": plan.to_text(), "pty": settings.pty, "set_env": not settings.no_env}
 
 
 def _refuse_descriptors(settings: Settings) -> None:

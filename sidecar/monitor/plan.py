@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from sidecar.render.style import Style
 from sidecar.settings import Settings
+from sidecar.text import from_system
 
 _JOB_NAME_VARIABLES = ("SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME", "TRAINING_JOB_NAME")
 _DEFAULT_JOB_NAMES = frozenset({"bash", "sh", "zsh", "interactive", "wrap", "sbatch", "STDIN"})
@@ -36,7 +37,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 def make_plan(settings: Settings, command: Sequence[str], style: Style, fallback_name: str = "job") -> Plan:
     name = settings.name or _scheduler_name(os.environ) or _script_name(command) or fallback_name
-    name = os.fsencode(name).decode(errors="replace")
+    name = from_system(name)
     run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
     return Plan(settings=settings, name=name, run_id=run_id, command=tuple(command), style=style)
 

@@ -9,6 +9,7 @@ from sidecar.model import UserError
 from sidecar.rules.frames import FrameKnowledge, built_in_frames
 from sidecar.rules.parse import parse_pack, validate_pack
 from sidecar.rules.schema import Pack, Rule
+from sidecar.toml_files import read_toml_bytes
 
 BUILT_IN_FOLDER = Path(__file__).with_name("errors")
 
@@ -65,7 +66,7 @@ def _read(paths: Sequence[Path]) -> Iterator[tuple[Path, bytes]]:
             for file in files:
                 if (real := file.resolve()) not in seen:
                     seen.add(real)
-                    yield file, file.read_bytes()
+                    yield file, read_toml_bytes(file)
         except OSError as error:
             raise UserError(f"{error.filename or path}: cannot read the rule pack: {error.strerror}") from None
 

@@ -9,6 +9,7 @@ import msgspec
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Role, Severity, UserError
 from sidecar.rules.patterns import GIVEN_FIELDS, PatternError, compiled, group_names, placeholders
 from sidecar.rules.schema import PACK_SCHEMA, Pack, ProgressFormat, Rule
+from sidecar.toml_files import parse_toml
 
 PROGRESS_FIELDS = ("step", "total_steps", "epoch", "learning_rate", "grad_norm")
 MAX_PATTERN_CHARS = 2000
@@ -25,14 +26,12 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def parse_pack(path: str, text: bytes) -> Pack:
-    import tomllib  # not needed while the compiled rules are cached
-
     try:
-        tables = tomllib.loads(text.decode("utf-8-sig"))
+        tables = parse_toml(text)
         if (schema := tables.get("schema", PACK_SCHEMA)) != PACK_SCHEMA:
             raise UserError(f"{path}: the pack has schema {schema!r}, and this version reads schema {PACK_SCHEMA}")
         document = msgspec.convert(tables, _Document)
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise UserError(f"{path}: not a valid rule pack: {error}") from None
     return Pack(
         path=path,

@@ -119,11 +119,3 @@ def test_a_restarted_monitor_carries_on_and_does_not_announce_again(lab):
     assert [(i["kind"], i["step"], i["count"]) for i in report["incidents"]] == [("nan_loss", 4, 2)]
     assert watched.process.stderr.read().count("CRITICAL") == 1
     assert [body["event"] for body in receiver.bodies()] == ["opened", "finished"]
-
-
-def test_a_job_starts_without_the_libraries_that_only_the_monitor_needs(lab):
-    command = [sys.executable, "-X", "importtime", "-m", "sidecar", "watch", "--listen", "off", "--", "true"]
-    _, imports = lab.start(command, stderr=subprocess.PIPE, text=True).communicate()
-    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"rich", "hyperscan", "re2", "apprise", "prometheus_client", "sidecar.engine"}

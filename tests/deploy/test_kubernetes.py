@@ -1,6 +1,7 @@
 """What can be said of the manifests without a cluster. tests/cluster runs them."""
 
 import json
+import os
 import re
 
 import pytest
@@ -35,7 +36,7 @@ def settings_of(job):
         text = entry.get("value") or entry["valueFrom"]["fieldRef"]["fieldPath"]
         variables[entry["name"]] = re.sub(r"\$\((\w+)\)", lambda reference: variables[reference[1]], text)
     assert variables.pop("SIDECAR_TERMINATION_LOG") == "/dev/termination-log"
-    return load_settings(dict.fromkeys(OPTIONS), None, variables)
+    return load_settings(dict.fromkeys(OPTIONS), None, {**os.environ, **variables})
 
 
 def test_the_generated_files_are_current():

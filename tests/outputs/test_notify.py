@@ -103,7 +103,6 @@ def test_an_unusable_url_is_refused_without_quoting_it(url, capfd):
 def test_apprise_takes_no_memory_until_there_is_something_to_say():
     source = (
         "import sys, sidecar.outputs.notify as notify; urls = ['json://127.0.0.1']\n"
-        "from sidecar.cli.options import Settings, check_in_a_child; check_in_a_child(Settings(notify=urls));"
         "notify.Notifier(urls); print('apprise' in sys.modules)"
     )
     assert subprocess.check_output(python(source), text=True) == "False\n"
