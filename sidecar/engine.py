@@ -1,21 +1,23 @@
 """Observations in, incidents out. No I/O and no clock: `watch`, `attach`, `scan` and the tests all drive this."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sidecar.detectors.base import Detector, Run
+from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.registry import DETECTORS
 from sidecar.guard import Guard
 from sidecar.history import HistoryRecorder
-from sidecar.incidents.causes import diagnose
+from sidecar.incidents import causes
 from sidecar.incidents.redact import Redactor
-from sidecar.incidents.store import MAX_INCIDENTS
-from sidecar.model import BlindSpot, History, Incident, Kind, Report, Snapshot, State
-from sidecar.observations import CatchingUp, JobExit, LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus
-from sidecar.observations.hardware import Capacity, GpuSweep
+from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore
+from sidecar.job.state import JobState
+from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State
+from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
+from sidecar.observations.hardware import GpuSweep
 from sidecar.observations.processes import ProcessSweep
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.block import Block
@@ -23,9 +25,10 @@ from sidecar.parsing.log import LogParser
 
 MAX_OPEN_LOGS = 512
 LAST_LINES = 4
+MAX_EVIDENCE_CHARS = 600
 BAR_QUIET_SECONDS = 0.3
 TRACEBACK_QUIET_SECONDS = 1.5
-"""After this long without output, an unfinished one is taken as it stands. It outlasts a batch of the relay."""
+"""After this long without output, an unfinished traceback is taken as it stands. It outlasts a batch of the relay."""
 
 
 class Identity(Struct, frozen=True):
@@ -36,207 +39,258 @@ class Identity(Struct, frozen=True):
 
 
 class Engine:
-    def __init__(self, identity: Identity, run: Run, signatures: Signatures, *, keep_history: bool = True) -> None:
+    """Takes each observation through four stages, in one direction.
+
+    A log's bytes are parsed into readings and findings. The job's state takes each of those in, and resolves a
+    reading into a step. The detectors that want it write to the incident store. When a snapshot is asked for, the
+    incidents are masked, cut and linked to their causes.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        signatures: Signatures,
+        *,
+        started_at: float = 0.0,
+        live: bool = False,
+        stall_after: float | None = None,
+        keep_history: bool = True,
+        explain: Callable[[Observation], None] | None = None,
+    ) -> None:
+        """`explain` is called with all that is read from a log or a metrics file, in order."""
         self.identity = identity
-        self.run = run
+        self.job = JobState(started_at=started_at, live=live)
+        self.store = IncidentStore(self.job.timestamp)
         self.redactor = Redactor()
-        self._signatures = signatures
         self.guard = Guard()
-        self._historian = HistoryRecorder(self.redactor.text) if keep_history else None
-        self._detectors = [detector(run) for detector in DETECTORS]
-        self._wanted: defaultdict[type, list[Detector]] = defaultdict(list)
+        self._signatures, self._explain = signatures, explain
+        self._history = HistoryRecorder(self.redactor.text) if keep_history else None
+        context = Context(self.job, self.store, signatures.rules, stall_after)
+        self._detectors = [detector(context) for detector in DETECTORS if live or not detector.needs_clock]
+        self._detectors_for: defaultdict[type, list[Detector]] = defaultdict(list)
         for detector in self._detectors:
             for wanted in detector.wants:
-                self._wanted[wanted].append(detector)
+                self._detectors_for[wanted].append(detector)
         self._logs: dict[str, LogParser] = {}
-        self._last_blocks: deque[Block] = deque(maxlen=LAST_LINES if run.live else 0)
+        self._last_blocks: deque[Block] = deque(maxlen=LAST_LINES if live else 0)
         self._last_output_at: dict[str, float] = {}
-        self._catching_up: set[str] = set()
-        self._source_spots: dict[str, tuple[BlindSpot, ...]] = {}
-        self._sweep: ProcessSweep | None = None
-        self._memory_limit: int | None = None
+        self._source_blind_spots: dict[str, tuple[BlindSpot, ...]] = {}
+        self._own_blind_spots: list[BlindSpot] = []
+        self._stop_stacks: StopStacks | None = None
         self._dropped_bytes = 0
-        self._ended_at: datetime | None = None
         self._finished = False
-        self._marked_id = 0
-        self._diagnosed_revision = 0
-        self._diagnosis: tuple[Incident | None, tuple[Incident, ...]] = None, ()
+        self._shared_revision = self._marked_id = 0
+        self._diagnosis: tuple[Incident | None, tuple[Incident, ...]] | None = None
         self._asserts_total = 0
-
-    def observe(self, observation: Observation, now: float | None = None) -> None:
-        if now is not None and now > self.run.now:
-            self.run.now = now
-        if isinstance(observation, Reading):
-            self._take_reading(observation)
-        else:
-            self._note(observation)
-            self._dispatch(observation)
-
-    def tick(self, now: float) -> None:
-        self.run.now = max(self.run.now, now)
-        for source, last in list(self._last_output_at.items()):
-            if self.run.now - last >= BAR_QUIET_SECONDS:
-                self._read(source, self._logs[source].lines.flush_redraw())
-            if self.run.now - last >= TRACEBACK_QUIET_SECONDS:
-                del self._last_output_at[source]
-                self._release(source)
-        for detector in self._detectors:
-            self.guard.call(type(detector).__name__, detector.tick)
-        self._mark_new_incidents()
-
-    def finish(self) -> None:
-        for source in list(self._logs):
-            self.observe(LogEnd(source=source))
-        for detector in self._detectors:
-            self.guard.call(type(detector).__name__, detector.finish)
-        self._add_last_words()
-        self._mark_new_incidents()
-        self._finished = True
 
     def restore(self, report: Report, steps_total: int | None, history: History) -> None:
         """Carries on from the record that an earlier monitor of this run left."""
-        self.run.ledger.restore(report.incidents)
-        self.run.tracker.restore(report.progress, steps_total)
-        self._marked_id = self.run.ledger.last_id
-        if self._historian:
-            self._historian.restore(history)
+        self.store.restore(report.incidents)
+        self.job.steps.restore(report.progress, steps_total)
+        self._marked_id = self.store.last_id
+        if self._history:
+            self._history.restore(history)
+        self._share_incidents()
+        self._call_detectors(lambda detector: detector.resume())
+
+    def observe(self, observation: Observation, now: float = 0.0) -> None:
+        self.job.set_time(now)
+        match observation:
+            case LogChunk():
+                self._read_chunk(observation)
+            case LogEnd():
+                self._read_to_end(observation.source)
+            case LogGap():
+                self._skip_gap(observation)
+            case Reading() if self._explain:
+                self._explain(observation)
+            case SourceStatus():
+                self._source_blind_spots[observation.source] = observation.blind_spots
+            case StopStacks():
+                self._stop_stacks, self._diagnosis = observation, None
+            case ProcessSweep() | GpuSweep():
+                self._plot(observation)
+        self._judge(observation)
+
+    def tick(self, now: float) -> bool:
+        """Lets time pass. True if a detector asks for an `Inspection` of the job."""
+        self.job.set_time(now)
+        self.job.tick()
+        for source, last in list(self._last_output_at.items()):
+            if self.job.now - last >= BAR_QUIET_SECONDS:
+                self._read_block(source, self._split(self._logs[source].lines.flush_redraw))
+            if self.job.now - last >= TRACEBACK_QUIET_SECONDS:
+                del self._last_output_at[source]
+                self._read_unfinished(source)
+        self._call_detectors(lambda detector: detector.tick())
+        requests = [self.guard.call(type(each).__name__, each.wants_inspection) for each in self._detectors]
+        return any(requests)
+
+    def finish(self) -> None:
+        for source in list(self._logs):
+            self._close_log(source)
+        self._keep_reason_for_stop()
+        self._call_detectors(lambda detector: detector.finish())
+        for incident in causes.redundant(self.store.incidents()):
+            self.store.withdraw(incident.key)
+        self._add_last_lines()
+        self._share_incidents()
+        self._finished = True
+
+    def add_blind_spot(self, spot: BlindSpot) -> None:
+        """For what only the caller knows that it missed."""
+        self._own_blind_spots.append(spot)
 
     def history(self) -> History:
-        return self._historian.history() if self._historian else History()
+        return self._history.history() if self._history else History()
 
     def snapshot(self) -> Snapshot:
-        run, report = self.run, self._report()
+        job, resources, report = self.job, self.job.resources, self._report()
         asserts = sum(incident.count for incident in report.incidents if incident.kind is Kind.DEVICE_ASSERT)
         self._asserts_total = max(self._asserts_total, asserts)
         return Snapshot(
-            now=run.now,
+            now=job.now,
             report=report,
-            steps_total=run.tracker.steps_total,
-            last_progress_at=run.tracker.last_progress_at,
-            incidents_total=dict(run.ledger.opened),
+            steps_total=job.steps_total,
+            last_progress_at=job.last_progress_at,
+            incidents_total=dict(self.store.opened),
             device_asserts_total=self._asserts_total,
             output_dropped_bytes=self._dropped_bytes,
-            cpu_seconds=self._sweep.cpu_seconds if self._sweep else None,
-            memory_bytes=self._sweep.memory_bytes if self._sweep and not run.exit else None,
-            memory_limit_bytes=self._memory_limit,
-            gpus=run.gpus,
-            xid_counts={uuid: dict(counts) for uuid, counts in run.xid_counts.items()},
-            sources_up=dict(run.sources_up),
+            cpu_seconds=resources.cpu_seconds,
+            memory_bytes=None if job.lifecycle.exit else resources.memory_bytes,
+            memory_limit_bytes=resources.memory_limit_bytes,
+            gpus=resources.gpus,
+            xid_counts={uuid: dict(counts) for uuid, counts in resources.xid_counts.items()},
+            sources_up=dict(job.sources_up),
         )
 
-    def _note(self, observation: Observation) -> None:
-        """Keeps what the report and all detectors share."""
-        run = self.run
-        match observation:
-            case LogChunk(source=source):
-                self._take_chunk(source, observation.data)
-            case LogEnd(source=source) if source in self._logs:
-                self._read(source, self._logs[source].lines.flush())
-                self._release(source)
-                del self._logs[source]
-                self._last_output_at.pop(source, None)
-            case LogGap():
-                self._take_gap(observation)
-            case SourceStatus():
-                run.sources_up[observation.source] = observation.up
-                self._source_spots[observation.source] = observation.blind_spots
-            case CatchingUp():
-                (self._catching_up.add if observation.catching_up else self._catching_up.discard)(observation.source)
-                run.catching_up = bool(self._catching_up)
-            case ProcessSweep():
-                self._sweep = observation
-                self._plot("memory_bytes", observation.memory_bytes)
-            case Capacity(resource="memory"):
-                self._memory_limit = observation.limit_bytes
-            case GpuSweep():
-                run.gpus = observation.gpus
-                for gpu in observation.gpus:
-                    self._plot(f"gpu_utilization_ratio:{gpu.index}", gpu.utilization_ratio)
-                    self._plot(f"gpu_memory_bytes:{gpu.index}", gpu.memory_used_bytes)
-            case JobExit():
-                run.exit, self._ended_at = observation, run.timestamp()
+    # Parsing
 
-    def _take_chunk(self, source: str, data: bytes) -> None:
+    def _read_chunk(self, chunk: LogChunk) -> None:
+        source = chunk.source
         if source not in self._logs:
             if len(self._logs) >= MAX_OPEN_LOGS:
-                self.observe(LogEnd(source=next(iter(self._logs))))
+                self._close_log(next(iter(self._logs)))
             self._logs[source] = LogParser(
-                source, self._signatures, live=self.run.live, mask=self.redactor.text, explain=False
+                source, self._signatures, live=self.job.live, mask=self.redactor.text, explain=bool(self._explain)
             )
-        self._last_output_at[source] = self.run.now
-        self._read(source, self._logs[source].lines.feed(data))
+        self._last_output_at[source] = self.job.now
+        self._read_block(source, self._split(lambda: self._logs[source].lines.feed(chunk.data)))
 
-    def _take_gap(self, gap: LogGap) -> None:
-        for log in self._logs.values() if gap.source not in self._logs else [self._logs[gap.source]]:
+    def _close_log(self, source: str) -> None:
+        self._read_to_end(source)
+        self._judge(LogEnd(source=source))
+
+    def _read_to_end(self, source: str) -> None:
+        if source in self._logs:
+            self._read_block(source, self._split(self._logs[source].lines.flush))
+            self._read_unfinished(source)
+            del self._logs[source]
+            self._last_output_at.pop(source, None)
+
+    def _skip_gap(self, gap: LogGap) -> None:
+        for log in [self._logs[gap.source]] if gap.source in self._logs else self._logs.values():
             log.lines.skip_line()
         self._dropped_bytes += gap.dropped_bytes
-        self.run.blind_spots["output_dropped"] = (
-            f"{self._dropped_bytes:,} bytes of output came too fast to be analysed, so counts are lower bounds. "
-            "The job's own output is complete."
-        )
 
-    def _take_reading(self, reading: Reading) -> None:
-        tracker = self.run.tracker
-        advance = self.guard.call("ProgressTracker", tracker.update, reading, self.run.now)
-        if self._historian and reading.training and reading.losses:
-            self._historian.add_losses(tracker.steps_total, tracker.progress.losses)
-        self._dispatch(reading)
-        if advance:
-            self._dispatch(advance)
+    def _split(self, next_block: Callable[[], Block | None]) -> Block | None:
+        return self.guard.call("LineSplitter", next_block)
 
-    def _read(self, source: str, block: Block | None) -> None:
+    def _read_block(self, source: str, block: Block | None) -> None:
         if block is None:
             return
         log = self._logs[source]
         self._last_blocks.append(block)
-        if self._historian:
-            self._historian.add_block(block)
+        if self._history:
+            self._history.add_block(block)
         findings = self.guard.call("FailureReader", log.failures.read, block) or []
         readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
-        self._observe_all(log.in_order(readings, findings))
-        if self._historian:
-            self._historian.end_block(block)
+        self._judge_parsed(log.in_order(readings, findings))
+        if self._history:
+            self._history.end_block(block)
 
-    def _release(self, source: str) -> None:
-        self._observe_all(self.guard.call("ProgressReader", self._logs[source].progress.flush) or ())
-        self._observe_all(self.guard.call("FailureReader", self._logs[source].failures.flush) or ())
+    def _read_unfinished(self, source: str) -> None:
+        """Takes what the parsers still hold, such as half a traceback."""
+        log = self._logs[source]
+        self._judge_parsed(self.guard.call("ProgressReader", log.progress.flush) or ())
+        self._judge_parsed(self.guard.call("FailureReader", log.failures.flush) or ())
 
-    def _observe_all(self, observations: Iterable[Observation]) -> None:
+    # Judging
+
+    def _judge_parsed(self, observations: Iterable[Observation]) -> None:
         for observation in observations:
-            self.observe(observation)
+            if self._explain:
+                self._explain(observation)
+            self._judge(observation)
 
-    def _dispatch(self, observation: Observation) -> None:
-        for detector in self._wanted[type(observation)]:
+    def _judge(self, observation: Observation) -> None:
+        if isinstance(observation, Reading):
+            step = self.guard.call("StepTracker", self.job.resolve, observation)
+            if step is None:
+                return
+            if self._history and step.training and step.losses:
+                self._history.add_losses(self.job.steps_total, self.job.progress.losses)
+            observation = step
+        else:
+            self.job.note(observation)
+        for detector in self._detectors_for[type(observation)]:
             self.guard.call(type(detector).__name__, detector.observe, observation)
-        self._mark_new_incidents()
+        self._share_incidents()
 
-    def _add_last_words(self) -> None:
-        """For a failure that is known only from the exit status, the last lines are all the evidence there is."""
-        lines = [line for block in self._last_blocks for line in block.last_lines(LAST_LINES)]
-        for incident in self.run.ledger.incidents():
-            if incident.failing and not incident.evidence:
-                self.run.ledger.revise(incident.key, evidence=tuple(lines[-LAST_LINES:]))
+    def _call_detectors(self, call: Callable[[Detector], None]) -> None:
+        for detector in self._detectors:
+            self.guard.call(type(detector).__name__, call, detector)
+        self._share_incidents()
 
-    def _mark_new_incidents(self) -> None:
-        if self._historian and self._marked_id != self.run.ledger.last_id:
-            incidents = self.run.ledger.incidents()
+    def _share_incidents(self) -> None:
+        """Once all detectors have had their turn, lets each see what the others wrote."""
+        if self._shared_revision == self.store.revision:
+            return
+        self._shared_revision, self._diagnosis = self.store.revision, None
+        incidents = self.job.incidents = self.store.incidents()
+        if self._history and self._marked_id != self.store.last_id:
             kept = {incident.id for incident in incidents}
             for incident in incidents:
                 if incident.id > self._marked_id:
-                    self._historian.mark(incident, self.run.now - self.run.started_at, kept)
-            self._marked_id = self.run.ledger.last_id
+                    self._history.mark(incident, self.job.now - self.job.started_at, kept)
+            self._marked_id = self.store.last_id
 
-    def _plot(self, name: str, value: float | None) -> None:
-        if self._historian:
-            self._historian.add_resource(name, self.run.now - self.run.started_at, value)
+    def _keep_reason_for_stop(self) -> None:
+        """The incident for which we stopped the job stays open, whatever the job printed on its way out."""
+        lifecycle = self.job.lifecycle
+        if lifecycle.exit and lifecycle.exit.stopped_by_us:
+            for incident in self.store.incidents():
+                if incident.id == lifecycle.stopping_for:
+                    self.store.put(incident.key, replace(incident, resolved=False))
+            self._share_incidents()
+
+    def _add_last_lines(self) -> None:
+        """For a failure that is known only from the exit status, the last lines are all the evidence there is."""
+        lines = [line for block in self._last_blocks for line in block.last_lines(LAST_LINES)]
+        for incident in self.store.incidents():
+            if incident.failing and not incident.evidence:
+                self.store.put(incident.key, replace(incident, evidence=tuple(lines[-LAST_LINES:])))
+
+    def _plot(self, sweep: ProcessSweep | GpuSweep) -> None:
+        if not self._history:
+            return
+        seconds = self.job.now - self.job.started_at
+        if isinstance(sweep, ProcessSweep):
+            self._history.add_resource("memory_bytes", seconds, sweep.memory_bytes)
+            return
+        for gpu in sweep.gpus:
+            self._history.add_resource(f"gpu_utilization_ratio:{gpu.index}", seconds, gpu.utilization_ratio)
+            self._history.add_resource(f"gpu_memory_bytes:{gpu.index}", seconds, gpu.memory_used_bytes)
+
+    # Reporting
 
     def _report(self) -> Report:
-        run, ended = self.run, self.run.exit
-        if self._diagnosed_revision != run.ledger.revision:
-            self._diagnosed_revision = run.ledger.revision
-            incidents = tuple(map(self.redactor.incident, run.ledger.incidents()))
-            fallback = next((incident for incident in incidents if incident.failing), None), incidents
-            self._diagnosis = self.guard.call("diagnose", diagnose, incidents) or fallback
+        job, ended = self.job, self.job.lifecycle.exit
+        self._share_incidents()
+        if self._diagnosis is None:
+            incidents = tuple(map(self._as_shown, job.incidents))
+            unlinked = next((incident for incident in incidents if incident.failing), None), incidents
+            self._diagnosis = self.guard.call("diagnose", causes.diagnose, incidents) or unlinked
         root_cause, incidents = self._diagnosis
         failed = root_cause or (ended and ended.code)
         return Report(
@@ -245,31 +299,50 @@ class Engine:
             host=self.identity.host,
             labels=self.identity.labels,
             state=self._state(),
-            started_at=datetime.fromtimestamp(int(run.started_at), UTC) if run.live else None,
-            ended_at=self._ended_at,
+            started_at=datetime.fromtimestamp(int(job.started_at), UTC) if job.live else None,
+            ended_at=job.ended_at,
             exit_code=ended.code if ended else None,
             signal=ended.signal if ended else None,
             status="failed" if failed else "degraded" if incidents else "healthy",
             root_cause=root_cause,
             incidents=incidents,
-            progress=run.tracker.progress,
-            blind_spots=self._blind_spots(),
+            progress=job.progress,
+            blind_spots=self._blind_spots(root_cause),
         )
 
+    def _as_shown(self, incident: Incident) -> Incident:
+        """Masked first and cut afterwards, so that no cut can leave part of a secret."""
+        if self._stop_stacks and incident.id == self.job.lifecycle.stopping_for and "stacks" not in incident.details:
+            incident = replace(incident, details=incident.details | {"stacks": self._stop_stacks.stacks})
+        masked = self.redactor.incident(incident)
+        return replace(masked, evidence=tuple(map(_shortened, masked.evidence)))
+
     def _state(self) -> State:
-        if self.run.exit:
-            return "stopped" if self.run.exit.stopped_by_us else "exited"
+        if ended := self.job.lifecycle.exit:
+            return "stopped" if ended.stopped_by_us else "exited"
         return "unknown" if self._finished else "running"
 
-    def _blind_spots(self) -> tuple[BlindSpot, ...]:
-        run = self.run
-        spots = [spot for spots in self._source_spots.values() for spot in spots]
-        spots += [BlindSpot(code, message) for code, message in run.blind_spots.items()]
+    def _blind_spots(self, root_cause: Incident | None) -> tuple[BlindSpot, ...]:
+        spots = [spot for spots in self._source_blind_spots.values() for spot in spots] + self._own_blind_spots
+        if self._dropped_bytes:
+            message = (
+                f"{self._dropped_bytes:,} bytes of output came too fast to be analysed, so counts are lower bounds. "
+                "The job's own output is complete."
+            )
+            spots.append(BlindSpot("output_dropped", message))
+        for detector in self._detectors:
+            spots += self.guard.call(type(detector).__name__, detector.blind_spots) or ()
         spots += self.guard.blind_spots()
-        if run.exit and run.exit.code is None:
-            why = "" if self._diagnosis[0] else ", for an unknown reason"
+        if (ended := self.job.lifecycle.exit) and ended.code is None:
+            why = "" if root_cause else ", for an unknown reason"
             spots.append(BlindSpot("exit_status_unknown", f"The job ended{why}: its exit status could not be seen."))
-        if run.ledger.evicted:
-            left_out = f"Only {MAX_INCIDENTS} incidents are kept; {run.ledger.evicted:,} more were left out."
+        if self.store.dropped:
+            left_out = f"Only {MAX_INCIDENTS} incidents are kept; {self.store.dropped:,} more were left out."
             spots.append(BlindSpot("incidents_dropped", left_out))
         return tuple(BlindSpot(spot.code, self.redactor.text(spot.message)) for spot in dict.fromkeys(spots))
+
+
+def _shortened(evidence: Evidence) -> Evidence:
+    if len(evidence.text) <= MAX_EVIDENCE_CHARS:
+        return evidence
+    return replace(evidence, text=evidence.text[: MAX_EVIDENCE_CHARS - 1] + "…")

@@ -1,4 +1,4 @@
-"""Sizes and times in words, and names from the operating system as text."""
+"""Sizes, times and steps in words, and names from the operating system as text."""
 
 
 def from_system(text: str) -> str:
@@ -39,3 +39,11 @@ def elapsed(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def at_step(step: int | None, epoch: float | None = None, rank: int | None = None) -> str:
+    """Such as " at step 20 of epoch 3 on rank 1", with whatever is known."""
+    words = "" if step is None else f" at step {step}"
+    if epoch is not None and (step is None or isinstance(epoch, int)):
+        words += f" {'in' if step is None else 'of'} epoch {epoch:g}"
+    return words if rank is None else f"{words} on rank {rank}"

@@ -2,7 +2,6 @@
 
 import functools
 
-from sidecar.detectors.base import Run
 from sidecar.engine import Engine, Identity
 from sidecar.observations import JobExit, LogChunk
 from sidecar.parsing.errors.signatures import Signatures
@@ -19,8 +18,7 @@ def signatures(*rule_paths):
 class Replay:
     def __init__(self, *, live=True, stall_after=None, rules=()):
         self.now = START
-        run = Run(started_at=START, live=live, stall_after=stall_after)
-        self.engine = Engine(Identity("test"), run, signatures(*rules))
+        self.engine = Engine(Identity("test"), signatures(*rules), started_at=START, live=live, stall_after=stall_after)
 
     def observe(self, *observations):
         for observation in observations:

@@ -132,7 +132,7 @@ class Job(Replay):
         self.processes = [launcher, *self.ranks] if ranks else [Process(10)]
         self.trainer = self.processes[bool(ranks)]
         self.gpus, self.step, self.total, self.inspections = (), 0, None, 0
-        self._swept_at = self._answered = 0
+        self._swept_at = 0
         self.observe(SourceStatus(source="processes", up=visible))
 
     def add(self, parent, command, **options):
@@ -166,26 +166,25 @@ class Job(Replay):
             self.now = min(end, self.now + tick)
             for process in self.processes:
                 process.run(passed)
-            self.engine.tick(self.now)
+            wanted = self.engine.tick(self.now)
             if self.visible:
-                self._serve()
+                self._serve(wanted)
         assert not self.engine.guard.blind_spots()
 
-    def _serve(self):
-        wanted = self.engine.run.inspections_wanted > self._answered
+    def _serve(self, wanted):
         if wanted or self.now - self._swept_at >= self.sweep_every:
             self._swept_at = self.now
             samples = tuple(process.sample(self.own_user) for process in self.processes)
             self.observe(GpuSweep(gpus=self.gpus), ProcessSweep(cpu_seconds=0, memory_bytes=None, processes=samples))
         if wanted:
-            self._answered, self.inspections = self.engine.run.inspections_wanted, self.inspections + 1
+            self.inspections += 1
             stacks = [stack for process in self.processes for stack in process.stacks(self.now) if self.has_stacks]
             details = tuple(process.detail(self.own_user) for process in self.processes)
             self.observe(Inspection(stacks=tuple(stacks), processes=details))
 
     @property
     def incidents(self):
-        return self.engine.run.ledger.incidents()
+        return list(self.engine.store.incidents())
 
     def within(self, seconds, severity=Severity.CRITICAL):
         """The open incident of that severity, which must come within so long."""

@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.detectors.loss_spike import SpikeDetector
+from sidecar import engine
+from sidecar.detectors.loss_spike import LossSpikeDetector
 from sidecar.incidents.store import MAX_INCIDENTS
 from sidecar.model import Incident, Kind, Severity
-from sidecar.observations import LogGap
+from sidecar.observations import LogChunk, LogGap
+from sidecar.observations.hardware import OomKills
 from sidecar.parsing.errors.signatures import FailureReader
 from tests.live import FIXTURES
 from tests.replay import Replay, scan
@@ -36,7 +38,7 @@ def test_a_log_that_arrives_byte_by_byte_gives_the_same_report(path):
     assert scan(*(log[at : at + 1] for at in range(len(log)))) == scan(log)
 
 
-@pytest.mark.parametrize(("part", "method"), [(SpikeDetector, "observe"), (FailureReader, "read")])
+@pytest.mark.parametrize(("part", "method"), [(LossSpikeDetector, "observe"), (FailureReader, "read")])
 def test_a_part_that_raises_is_reported_and_the_others_go_on(monkeypatch, part, method):
     monkeypatch.setattr(part, method, lambda *_: 1 / 0)
     report = scan(*(f"step {step} loss 0.5\n" for step in range(300)), "step 300 loss nan\n")
@@ -78,7 +80,7 @@ def test_endless_warnings_are_capped_and_do_not_push_out_the_failure():
     replay.print("step 1 loss nan")
     for index in range(3 * MAX_INCIDENTS):
         warning = Incident(kind=Kind.EXCEPTION, severity=Severity.WARNING, summary="", advice="")
-        replay.engine.run.ledger.open(f"error:{index}", warning)
+        replay.engine.store.put(f"error:{index}", warning)
     assert len(replay.report.incidents) == MAX_INCIDENTS
     assert replay.report.root_cause.kind == "nan_loss"
     assert "incidents_dropped" in codes(replay.report)
@@ -94,3 +96,16 @@ def test_a_restored_engine_keeps_its_incident_and_can_resolve_it():
         second.print(f"step {step} loss 0.5")
     assert second.report.status == "degraded"
     assert second.engine.snapshot().steps_total == 29
+
+
+@pytest.mark.parametrize("path", LOGS, ids=lambda path: path.name)
+def test_the_order_of_the_detectors_changes_no_verdict(monkeypatch, path):
+    def verdict():
+        replay = Replay()
+        replay.observe(LogChunk(source="output", data=path.read_bytes()), OomKills(in_cgroup=1, on_host=1))
+        report = replay.exit(137, "SIGKILL")
+        return report.root_cause.key, {(i.key, i.role, i.severity, i.resolved, i.summary) for i in report.incidents}
+
+    expected = verdict()
+    monkeypatch.setattr(engine, "DETECTORS", engine.DETECTORS[::-1])
+    assert verdict() == expected

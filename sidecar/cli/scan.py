@@ -10,7 +10,6 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.cli.showing import HtmlOption, JsonOption, show
-from sidecar.detectors.base import Run
 from sidecar.engine import Engine, Identity
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation
@@ -33,8 +32,7 @@ def scan(
     """
     saved = SavedRun(paths)
     identity = Identity(settings.name or _name_of(paths))
-    run = Run(started_at=0, live=False)
-    engine = Engine(identity, run, load_signatures(settings.rule_paths), keep_history=html is not None)
+    engine = Engine(identity, load_signatures(settings.rule_paths), keep_history=html is not None)
     for observation in _with_progress_bar(saved) if sys.stderr.isatty() else saved.observations():
         engine.observe(observation)
     engine.finish()

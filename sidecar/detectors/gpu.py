@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from sidecar.detectors.base import Detector, Run
+from msgspec.structs import replace
+
+from sidecar.detectors.base import Context, Detector
+from sidecar.job.resources import MAX_GPUS
 from sidecar.model import Evidence, GpuReading, Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
-from sidecar.rules.xids import REBOOT, RESET, XIDS, Gravity, Meaning
+from sidecar.rules.xids import REBOOT, RESET, XIDS, GpuFault, Gravity
 
-MAX_GPUS = 64
-MAX_XID_CODES = 64
-"""For each GPU, the known ones included."""
 UNRESPONSIVE_SECONDS = 30
 UNRESPONSIVE_AT_START_SECONDS = 120
 SUSPICION_SECONDS = 120
@@ -35,13 +35,15 @@ def _title(gpu: GpuReading) -> str:
 
 
 class GpuDetector(Detector):
+    """A fault that a job can live through is a warning, and becomes critical if the job then fails as it would."""
+
     wants = (GpuSweep, Xid, GpuLost, DriverSilence)
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._gpus: dict[str, GpuReading] = {}
         self._unsure: frozenset[str] = frozenset()
-        self._swept_at = run.now
+        self._swept_at = context.job.now
         self._ecc_errors: dict[str, int] = {}
         self._throttled_seconds: dict[str, float] = {}
         self._lost: set[str] = set()
@@ -57,21 +59,20 @@ class GpuDetector(Detector):
                 self._xid(observation)
             case GpuLost(uuid=uuid) if uuid in self._gpus and uuid not in self._lost:
                 self._lost.add(uuid)
-                meaning = Meaning(Gravity.FATAL, "can no longer be used by the driver", REBOOT)
-                self._fault(self._gpus[uuid], meaning, f"NVML answers: {observation.error}")
+                fault = GpuFault(Gravity.FATAL, "can no longer be used by the driver", REBOOT)
+                self._fault(self._gpus[uuid], fault, f"NVML answers: {observation.error}")
             case DriverSilence():
                 self._silence(observation)
 
     def tick(self) -> None:
-        run = self.run
         for key, seen_at in list(self._suspects.items()):
-            if (run.tracker.last_progress_at or 0) > seen_at + SUSPICION_SECONDS:
+            if (self.job.last_progress_at or 0) > seen_at + SUSPICION_SECONDS:
                 del self._suspects[key]
         if self._suspects and self._job_shows_symptoms():
             for key in self._suspects:
-                if (incident := run.ledger.get(key)) and incident.severity is Severity.WARNING:
+                if (incident := self.store.get(key)) and incident.severity is Severity.WARNING:
                     reason = f"{incident.reason} The job failed after it, as such a fault would make it."
-                    run.ledger.revise(key, severity=Severity.CRITICAL, reason=reason)
+                    self.store.put(key, replace(incident, severity=Severity.CRITICAL, reason=reason))
             self._suspects.clear()
 
     def finish(self) -> None:
@@ -79,41 +80,33 @@ class GpuDetector(Detector):
 
     def _job_shows_symptoms(self) -> bool:
         # An error in the log is only a warning until the job's end shows that it was not caught.
-        ended_badly = self.run.exit is not None and self.run.exit.code != 0
-        symptoms = (i for i in self.run.ledger.incidents() if i.kind in SYMPTOMS and not i.resolved)
+        ended_badly = self.job.lifecycle.exit is not None and self.job.lifecycle.exit.code != 0
+        symptoms = (i for i in self.job.incidents if i.kind in SYMPTOMS and not i.resolved)
         return any(incident.failing or ended_badly for incident in symptoms)
 
     def _sweep(self, sweep: GpuSweep) -> None:
-        run = self.run
-        elapsed, self._swept_at = min(run.now - self._swept_at, MAX_SWEEP_GAP_SECONDS), run.now
+        elapsed, self._swept_at = min(self.job.now - self._swept_at, MAX_SWEEP_GAP_SECONDS), self.job.now
         before, self._gpus = self._gpus, {gpu.uuid: gpu for gpu in sweep.gpus[:MAX_GPUS]}
         self._unsure = sweep.unsure
         for uuid in before.keys() - self._gpus.keys():
             self._forget(uuid)
-        for uuid, gpu in self._gpus.items():
-            if uuid not in run.xid_counts and len(run.xid_counts) < MAX_GPUS:
-                run.xid_counts = {**run.xid_counts, uuid: dict.fromkeys(sorted(XIDS), 0)}
+        for gpu in self._gpus.values():
             self._check_ecc(gpu)
             self._check_throttle(gpu, elapsed)
 
     def _forget(self, uuid: str) -> None:
         """The GPU turned out not to be the job's."""
-        ledger, key = self.run.ledger, f"gpu:fault:{uuid}"
+        key = f"gpu:fault:{uuid}"
         self._ecc_errors.pop(uuid, None)
         self._throttled_seconds.pop(uuid, None)
-        ledger.resolve(f"gpu:throttled:{uuid}")
-        if (incident := ledger.get(key)) and not incident.failing:
+        self.store.resolve(f"gpu:throttled:{uuid}")
+        if (incident := self.store.get(key)) and not incident.failing:
             self._suspects.pop(key, None)
-            ledger.resolve(key)
+            self.store.resolve(key)
 
     def _xid(self, xid: Xid) -> None:
-        counts = self.run.xid_counts.get(xid.uuid)
-        if counts is not None and (xid.code in counts or len(counts) < MAX_XID_CODES):
-            # Replaced, not changed: earlier snapshots are being read in other threads.
-            counts = {**counts, xid.code: counts.get(xid.code, 0) + xid.count}
-            self.run.xid_counts = {**self.run.xid_counts, xid.uuid: counts}
-        if (meaning := XIDS.get(xid.code)) and meaning.gravity > Gravity.COUNTED:
-            self._fault(self._gpus[xid.uuid], meaning, f"Xid {xid.code}", xid.count, xid=xid.code)
+        if (fault := XIDS.get(xid.code)) and fault.gravity > Gravity.COUNTED:
+            self._fault(self._gpus[xid.uuid], fault, f"Xid {xid.code}", xid.count, xid=xid.code)
 
     def _check_ecc(self, gpu: GpuReading) -> None:
         if (errors := gpu.uncorrectable_ecc_errors) is None:
@@ -121,73 +114,72 @@ class GpuDetector(Detector):
         before = self._ecc_errors.get(gpu.uuid, errors)
         self._ecc_errors[gpu.uuid] = errors
         if errors > before:
-            meaning = Meaning(Gravity.FATAL, "had an uncorrectable ECC error in its memory", RESET)
-            self._fault(gpu, meaning, f"its count rose from {before} to {errors}", errors - before, ecc_errors=errors)
+            fault = GpuFault(Gravity.FATAL, "had an uncorrectable ECC error in its memory", RESET)
+            self._fault(gpu, fault, f"its count rose from {before} to {errors}", errors - before, ecc_errors=errors)
 
-    def _fault(self, gpu: GpuReading, meaning: Meaning, sign: str, count: int = 1, **details: Any) -> None:
+    def _fault(self, gpu: GpuReading, fault: GpuFault, sign: str, count: int = 1, **details: Any) -> None:
         """One fault usually shows in several ways, so a GPU has one incident, worded by the gravest sign."""
-        ledger, key = self.run.ledger, f"gpu:fault:{gpu.uuid}"
+        key = f"gpu:fault:{gpu.uuid}"
         reason = "The NVIDIA driver reported it during this run."
-        gravity = meaning.gravity
+        gravity = fault.gravity
         if gpu.uuid in self._unsure:
             reason += " The job can use this GPU, but we could not see whether it does."
             gravity = min(gravity, Gravity.SUSPECT)
-        seen = Evidence("nvml", None, f"{gpu.uuid} {meaning.what} ({sign})")
+        seen = Evidence("nvml", None, f"{gpu.uuid} {fault.what} ({sign})")
         incident = Incident(
             kind=Kind.GPU_HARDWARE,
             severity=Severity.CRITICAL if gravity is Gravity.FATAL else Severity.WARNING,
-            summary=f"{_title(gpu)} {meaning.what} ({sign}).",
+            summary=f"{_title(gpu)} {fault.what} ({sign}).",
             reason=reason,
-            advice=meaning.advice,
+            advice=fault.advice,
             count=count,
-            step=self.run.tracker.progress.step,
+            step=self.job.progress.step,
             details={"gpu": gpu.index, "uuid": gpu.uuid, **details},
             evidence=(seen,),
         )
-        known = ledger.get(key)
-        ledger.open(key, incident)
-        if known:
-            evidence = known.evidence if seen in known.evidence else (*known.evidence, seen)
-            ledger.revise(key, evidence=evidence, details=incident.details | known.details)
-            if not known.failing and gravity > self._gravest.get(key, Gravity.COUNTED):
-                words = ("severity", "summary", "reason", "advice", "details")
-                ledger.revise(key, **{field: getattr(incident, field) for field in words})
+        if known := self.store.get(key):
+            is_graver = not known.failing and gravity > self._gravest.get(key, Gravity.COUNTED)
+            incident = replace(
+                incident if is_graver else replace(known, details=incident.details | known.details),
+                count=known.count + count,
+                resolved=False,
+                evidence=known.evidence if seen in known.evidence else (*known.evidence, seen),
+            )
+        self.store.put(key, incident)
         self._gravest[key] = max(gravity, self._gravest.get(key, gravity))
         if gravity is Gravity.SUSPECT:
-            self._suspects[key] = self.run.now
+            self._suspects[key] = self.job.now
 
     def _silence(self, silence: DriverSilence) -> None:
-        ledger = self.run.ledger
         if silence.seconds < (UNRESPONSIVE_AT_START_SECONDS if silence.starting else UNRESPONSIVE_SECONDS):
             # A new monitor's first call proves nothing until it has returned.
             if not (silence.starting and silence.seconds):
                 self._suspects.pop(DRIVER_KEY, None)
-                ledger.resolve(DRIVER_KEY)
+                self.store.resolve(DRIVER_KEY)
             return
-        self._suspects[DRIVER_KEY] = self.run.now
-        if not ledger.is_open(DRIVER_KEY):
+        self._suspects[DRIVER_KEY] = self.job.now
+        if not self.store.is_open(DRIVER_KEY):
             incident = Incident(
                 kind=Kind.GPU_HARDWARE,
                 severity=Severity.WARNING,
                 summary=f"The GPU driver has stopped answering: a call has not returned in {silence.seconds:.0f} s.",
                 reason="These calls take milliseconds. They block when a GPU or its firmware has stopped.",
                 advice="Look for 'NVRM: Xid' in dmesg. If nvidia-smi hangs too, move the job and reboot the node.",
-                step=self.run.tracker.progress.step,
+                step=self.job.progress.step,
                 evidence=(Evidence("nvml", None, f"no answer for {silence.seconds:.0f} s"),),
             )
-            ledger.open(DRIVER_KEY, incident)
-            ledger.revise(DRIVER_KEY, severity=incident.severity, reason=incident.reason)
+            self.store.reword(DRIVER_KEY, incident)
 
     def _check_throttle(self, gpu: GpuReading, elapsed: float) -> None:
         if gpu.throttle_reasons is None:
             return
-        ledger, key = self.run.ledger, f"gpu:throttled:{gpu.uuid}"
+        key = f"gpu:throttled:{gpu.uuid}"
         reasons = [name for bit, name in HARMFUL_THROTTLES.items() if gpu.throttle_reasons & bit]
         seconds = self._throttled_seconds.get(gpu.uuid, 0.0) + (elapsed if reasons else -elapsed)
         self._throttled_seconds[gpu.uuid] = min(max(seconds, 0.0), MAX_THROTTLED_SECONDS)
         if seconds <= 0 and not reasons:
-            ledger.resolve(key)
-        elif seconds >= THROTTLED_SECONDS and reasons and not ledger.is_open(key):
+            self.store.resolve(key)
+        elif seconds >= THROTTLED_SECONDS and reasons and not self.store.is_open(key):
             heat = "" if gpu.temperature_celsius is None else f" at {gpu.temperature_celsius:.0f} °C"
             incident = Incident(
                 kind=Kind.GPU_THROTTLED,
@@ -195,8 +187,8 @@ class GpuDetector(Detector):
                 summary=f"{_title(gpu)} has lowered its clocks{heat}: {', '.join(reasons)}.",
                 reason=f"The driver has said so for {THROTTLED_SECONDS} s or more. This is not the routine power cap.",
                 advice="Have the node's cooling and power supply checked. One slow GPU holds back every rank.",
-                step=self.run.tracker.progress.step,
+                step=self.job.progress.step,
                 details={"gpu": gpu.index, "uuid": gpu.uuid, "reasons": reasons},
                 evidence=(Evidence("nvml", None, f"{gpu.uuid} clock event reasons {gpu.throttle_reasons:#x}"),),
             )
-            ledger.open(key, incident)
+            self.store.repeat(key, incident)

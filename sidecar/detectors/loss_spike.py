@@ -8,11 +8,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
-from sidecar.detectors.base import Detector, Run
-from sidecar.detectors.phrases import at_step, evidence_of, subject
-from sidecar.detectors.recency import RecentTable
+from cachetools import FIFOCache
+
+from sidecar.detectors.base import Context, Detector
+from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity
-from sidecar.observations import Observation, Reading
+from sidecar.observations import Observation
+from sidecar.text import at_step
 
 KEY = "loss:spike"
 
@@ -39,21 +41,23 @@ CALM_READINGS = 20
 
 @dataclass(slots=True)
 class _Leap:
-    before: Reading
-    peak: Reading
+    """A rise far above the recent level, followed until the loss comes back or stays."""
+
+    before: Step
+    peak: Step
     level: float
     back_below: float
-    step: int | None
-    position: int
+    first: Step
     values: list[float] = field(default_factory=list)
     reported: bool = False
 
 
 @dataclass(slots=True)
 class _Series:
+    """The recent values of one loss from one origin."""
+
     name: str
-    last: Reading
-    position: int
+    last: Step
     readings_needed: int
     spacing: int = 0
     values: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW_READINGS))
@@ -86,66 +90,65 @@ class _Series:
         return level
 
 
-class SpikeDetector(Detector):
-    wants = (Reading,)
+class LossSpikeDetector(Detector):
+    wants = (Step,)
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._series: RecentTable[tuple[str, int | None, str], _Series] = RecentTable()
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._series: FIFOCache[tuple[Origin, str], _Series] = FIFOCache(MAX_ORIGINS)
         self._reported_to = -1
         self._calm = 0
 
     def observe(self, observation: Observation) -> None:
-        if not isinstance(observation, Reading) or not observation.training:
+        if not isinstance(observation, Step) or not observation.training:
             return
-        name = self.run.tracker.main_name or ""
-        value = observation.losses.get(name, math.nan)
+        step, name = observation, observation.main_loss or ""
+        value = step.losses.get(name, math.nan)
         if not math.isfinite(value):
             return
-        key, position = (observation.source, observation.rank, name), self.run.tracker.position
+        key = step.origin, name
         series = self._series.get(key)
-        if series is None or _is_new_stage(series, observation):
-            series = self._series[key] = _Series(name, observation, position, MIN_READINGS)
-        elif position - series.position > GAP_FACTOR * series.spacing > 0:
+        if series is None or step.stage != series.last.stage:
+            series = self._series[key] = _Series(name, step, MIN_READINGS)
+        elif step.position - series.last.position > GAP_FACTOR * series.spacing > 0:
             # A few readings from the middle of a huge log say too little about its noise.
-            series = self._series[key] = _Series(name, observation, position, WINDOW_READINGS)
-        elif position == series.position and value == series.last.losses[name]:
+            series = self._series[key] = _Series(name, step, WINDOW_READINGS)
+        elif step.position == series.last.position and value == series.last.losses[name]:
             return
-        self._judge(series, observation, value)
-        series.last, series.position = observation, position
+        self._judge(series, step, value)
+        series.last = step
 
     def finish(self) -> None:
         for series in self._series.values():
             leap = series.leap
             if leap and not leap.reported and leap.values[-1] > UNFINISHED_FACTOR * series.ceiling:
-                self._report(series, leap, "The run ended before it came back.")
+                self._report(series, leap, series.last, "The run ended before it came back.")
 
-    def _judge(self, series: _Series, reading: Reading, value: float) -> None:
-        series.spacing = self.run.tracker.position - series.position or series.spacing
+    def _judge(self, series: _Series, step: Step, value: float) -> None:
+        series.spacing = step.position - series.last.position or series.spacing
         factor = EXPLOSION_FACTOR if len(series.values) >= MIN_READINGS else EARLY_EXPLOSION_FACTOR
         exploded = bool(series.values) and value > factor * max(series.ceiling, 1)
         # A running mean starts each epoch from a single batch.
-        restarted = (reading.step or 0) < (series.last.step or 0)
+        restarted = step.numbered and (step.number or 0) < (series.last.number or 0)
         if series.leap is None:
             level = series.values[-1] if exploded else None if restarted else series.level_left_by(value)
             if level is None:
                 series.add(value)
                 self._calm_down()
                 return
-            tracker = self.run.tracker
             back_below = level + RANGE_FRACTION * min(value - level, max(abs(level), series.highest - series.lowest))
-            series.leap = _Leap(series.last, reading, level, back_below, tracker.step, tracker.position)
-        self._follow(series, series.leap, reading, value, exploded)
+            series.leap = _Leap(series.last, step, level, back_below, step)
+        self._follow(series, series.leap, step, value, exploded)
 
-    def _follow(self, series: _Series, leap: _Leap, reading: Reading, value: float, exploded: bool) -> None:
+    def _follow(self, series: _Series, leap: _Leap, step: Step, value: float, exploded: bool) -> None:
         leap.values.append(value)
         if value > leap.peak.losses[series.name]:
-            leap.peak = reading
+            leap.peak = step
         if exploded and not leap.reported:
-            self._report(series, leap, "That is far above anything that this run has shown.")
+            self._report(series, leap, step, "That is far above anything that this run has shown.")
         if value <= leap.back_below:
             if not leap.reported:
-                self._report(series, leap, f"That is far beyond its noise. It came back to {value:g}.")
+                self._report(series, leap, step, f"That is far beyond its noise. It came back to {value:g}.")
             series.leap = None
             series.add(value)
         elif len(leap.values) >= RETURN_READINGS:
@@ -160,35 +163,27 @@ class SpikeDetector(Detector):
     def _calm_down(self) -> None:
         self._calm += 1
         if self._calm == CALM_READINGS:
-            self.run.ledger.resolve(KEY)
+            self.store.resolve(KEY)
 
-    def _report(self, series: _Series, leap: _Leap, reason: str) -> None:
+    def _report(self, series: _Series, leap: _Leap, latest: Step, reason: str) -> None:
         leap.reported = True
-        if leap.position <= self._reported_to:  # another rank or file tells of the same steps
+        if leap.first.position <= self._reported_to:  # another rank or file tells of the same steps
             return
-        self._reported_to, self._calm = self.run.tracker.position + 1, 0
+        self._reported_to, self._calm = latest.position + 1, 0
         before, peak = leap.before.losses[series.name], leap.peak.losses[series.name]
-        where = at_step(leap.step, rank=leap.peak.rank)
+        where = at_step(leap.first.number, rank=leap.peak.origin.rank)
         incident = Incident(
             kind=Kind.LOSS_SPIKE,
             severity=Severity.WARNING,
-            summary=f"{subject(series.name)} leapt from {before:g} to {peak:g}{where}.",
+            summary=f"{loss_in_words(series.name)} leapt from {before:g} to {peak:g}{where}.",
             reason=f"It had been at or below {leap.level:g}. {reason}",
             advice=(
                 "One spike that passes needs nothing. If the loss stays up or spikes keep coming, look at the batches "
                 "around this step, lower the learning rate or clip gradients, and keep a checkpoint from before it."
             ),
-            step=leap.step,
-            rank=leap.peak.rank,
+            step=leap.first.number,
+            rank=leap.peak.origin.rank,
             details={"name": series.name, "before": before, "peak": peak},
-            evidence=(evidence_of(leap.before), evidence_of(leap.peak)),
+            evidence=(leap.before.evidence, leap.peak.evidence),
         )
-        self.run.ledger.open(KEY, incident)
-
-
-def _is_new_stage(series: _Series, reading: Reading) -> bool:
-    """Epochs counted afresh, or another number of steps to go."""
-    last = series.last
-    if reading.epoch is not None and last.epoch is not None and reading.epoch < last.epoch:
-        return True
-    return reading.total_steps is not None and last.total_steps not in (None, reading.total_steps)
+        self.store.repeat(KEY, incident)

@@ -15,6 +15,6 @@ class LostOutputDetector(Detector):
             summary="The disk that takes the job's output is full, so its log has a gap.",
             reason="Writing the job's output failed for lack of space or quota.",
             advice="Free space there. If checkpoints go to the same disk, the next one will fail.",
-            step=self.run.tracker.progress.step,
+            step=self.job.progress.step,
         )
-        self.run.ledger.open("disk:output", incident)
+        self.store.repeat("disk:output", incident)

@@ -1,24 +1,26 @@
-"""The detectors in force, in the order in which they see each observation."""
+"""The detectors in force. Their order only numbers incidents that open at the same moment."""
 
 from sidecar.detectors.base import Detector
-from sidecar.detectors.failures import FailureDetector
 from sidecar.detectors.gpu import GpuDetector
-from sidecar.detectors.loss_spike import SpikeDetector
+from sidecar.detectors.log_errors.detector import LogErrorDetector
+from sidecar.detectors.loss_spike import LossSpikeDetector
 from sidecar.detectors.lost_output import LostOutputDetector
-from sidecar.detectors.nan_gradient import GradientDetector
-from sidecar.detectors.nan_loss import LossDetector
-from sidecar.detectors.resources import ResourceDetector
+from sidecar.detectors.nan_gradient import NanGradientDetector
+from sidecar.detectors.nan_loss import NanLossDetector
+from sidecar.detectors.oom_kill import OomKillDetector
+from sidecar.detectors.resource_forecast import ResourceForecastDetector
 from sidecar.detectors.slowdown import SlowdownDetector
-from sidecar.detectors.stall.detector import LivenessDetector
+from sidecar.detectors.stall.detector import StallDetector
 
 DETECTORS: tuple[type[Detector], ...] = (
-    LossDetector,
-    GradientDetector,
-    SpikeDetector,
-    LivenessDetector,
+    NanLossDetector,
+    NanGradientDetector,
+    LossSpikeDetector,
+    StallDetector,
     SlowdownDetector,
-    ResourceDetector,
+    ResourceForecastDetector,
+    OomKillDetector,
     LostOutputDetector,
     GpuDetector,
-    FailureDetector,  # last, so that at the end it sees whether anything else explains the exit status
+    LogErrorDetector,
 )

@@ -4,34 +4,35 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from sidecar.detectors.base import Detector, Run
+from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.stall.blame import loader_workers, waits_for_input
 from sidecar.detectors.stall.cast import Actor, Cast
-from sidecar.detectors.stall.wording import place, reword
+from sidecar.detectors.stall.wording import place
+from sidecar.job.steps import Step
 from sidecar.model import Evidence, Incident, Kind, Severity
-from sidecar.observations import Advance, LogGap, Observation, OutputBlocked
+from sidecar.observations import LogGap, Observation, OutputBlocked
 from sidecar.observations.processes import Inspection
-from sidecar.rules.frames import FrameMeaning, built_in_frames
+from sidecar.rules.frames import FrameMeaning
 from sidecar.text import step_time
 
 KEY = "slowdown"
 SLOW_FACTOR = 2.0
 RECOVERED_FACTOR = 1.4
 SLOW_SHARE = 0.8
-MIN_LAPS = 5
-MIN_BASELINE_LAPS = 3
-MAX_LAPS = 600
-# A lap and the time that counts as sustained both grow with the history, between these bounds.
-LAP_SECONDS, LAP_SHARE = (1.0, 30.0), 0.01
+MIN_STRETCHES = 5
+MIN_BASELINE_STRETCHES = 3
+MAX_STRETCHES = 600
+# A stretch and the time that counts as sustained both grow with the history, between these bounds.
+STRETCH_SECONDS, STRETCH_SHARE = (1.0, 30.0), 0.01
 SUSTAINED_SECONDS, SUSTAINED_SHARE = (30.0, 300.0), 0.1
 # The first steps come from a full prefetch queue, so a pace takes this many steps, or this long, to be believed.
 BASELINE_STEPS, BASELINE_SECONDS = 30, 300.0
-LOOKS = 5
-LOOKS_SECONDS = 20.0
+INSPECTIONS = 5
+INSPECTIONS_SECONDS = 20.0
 LOADER_SHARE = 0.5
 
 
-class Lap(NamedTuple):
+class Stretch(NamedTuple):
     seconds: float
     steps: int
 
@@ -41,88 +42,97 @@ class Lap(NamedTuple):
 
 
 class SlowdownDetector(Detector):
-    wants = (Advance, Inspection, LogGap, OutputBlocked)
+    """Times the job in stretches of several steps, and compares the recent ones with the median of all before.
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._history: deque[Lap] = deque(maxlen=MAX_LAPS)
+    Before it reports a slowdown, it inspects the job a few times to see whether the time goes to the data loader.
+    """
+
+    wants = (Step, Inspection, LogGap, OutputBlocked)
+    needs_clock = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._history: deque[Stretch] = deque(maxlen=MAX_STRETCHES)
         self._history_seconds = 0.0
         self._usual: float | None = None
-        self._recent: deque[Lap] = deque(maxlen=MAX_LAPS)
-        """The laps since the pace last looked normal."""
-        self._latest: deque[Lap] = deque(maxlen=MIN_LAPS)
-        self._lap_began: float | None = None
-        self._lap_steps = 0
+        self._recent: deque[Stretch] = deque(maxlen=MAX_STRETCHES)
+        """The stretches since the pace last looked normal."""
+        self._latest: deque[Stretch] = deque(maxlen=MIN_STRETCHES)
+        self._stretch_began: float | None = None
+        self._stretch_steps = 0
         self._last_advance = 0.0
-        self._output_blocked = False
-        self._looking_since: float | None = None
+        self._rules = context.rules
+        self._inspecting_since: float | None = None
         self._asked = 0
         self._sightings: list[Actor | None] = []
-        """For each look, the trainer that was waiting for its loader."""
+        """For each inspection, the trainer that was waiting for its loader."""
 
     def observe(self, observation: Observation) -> None:
-        if not self.run.live:
-            return
         match observation:
-            case Advance(steps=steps) if steps and not self.run.catching_up and not self._output_blocked:
+            case Step(gained=None):
+                pass
+            case Step(gained=int(steps)) if steps and not self.job.catching_up and not self.job.output_blocked:
                 self._advance(steps)
             case Inspection():
-                if self._looking_since is not None:
-                    trainers = Cast(observation, built_in_frames(), self.run.now).trainers
+                if self._inspecting_since is not None:
+                    trainers = Cast(observation, self._rules.frames, self.job.now).trainers
                     self._sightings.append(next(filter(waits_for_input, trainers), None))
-            case OutputBlocked():
-                self._output_blocked, self._lap_began = observation.blocked, None
-            case _:  # an evaluation, old lines or lost ones: this lap's time is not training time
-                self._lap_began = None
+            case _:  # an evaluation, or old, lost or blocked output: this is not training time
+                self._stretch_began = None
 
     def tick(self) -> None:
-        if self._looking_since is None or self.run.exit:
+        if self._inspecting_since is None or self.job.lifecycle.exit:
             return
-        can_look = self.run.sources_up.get("processes") and self.run.now - self._looking_since < LOOKS_SECONDS
-        if len(self._sightings) >= LOOKS or not can_look:
+        can_inspect = (
+            self.job.sources_up.get("processes") and self.job.now - self._inspecting_since < INSPECTIONS_SECONDS
+        )
+        if len(self._sightings) >= INSPECTIONS or not can_inspect:
             self._open()
-        elif self._asked <= len(self._sightings):
-            self._asked += 1
-            self.run.inspections_wanted += 1
+
+    def wants_inspection(self) -> bool:
+        if self._inspecting_since is None or self.job.lifecycle.exit or self._asked > len(self._sightings):
+            return False
+        self._asked += 1
+        return True
 
     def finish(self) -> None:
-        if self._looking_since is not None:
+        if self._inspecting_since is not None:
             self._open()
 
     def _advance(self, steps: int) -> None:
-        """A lap ends with the first report that comes late enough, together with the rest of its burst."""
-        now = self.run.now
-        if self._lap_began is None:
-            self._lap_began, self._lap_steps = now, 0
-        elif now > self._lap_began:
-            seconds = self._last_advance - self._lap_began
-            shortest = _between(LAP_SECONDS, LAP_SHARE * self._history_seconds)
-            if seconds >= shortest and self._lap_steps and now > self._last_advance:
-                self._add(Lap(seconds, self._lap_steps))
-                self._lap_began, self._lap_steps = self._last_advance, 0
-            self._lap_steps += steps
+        """A stretch ends with the first report that comes late enough, together with the rest of its burst."""
+        now = self.job.now
+        if self._stretch_began is None:
+            self._stretch_began, self._stretch_steps = now, 0
+        elif now > self._stretch_began:
+            seconds = self._last_advance - self._stretch_began
+            shortest = _between(STRETCH_SECONDS, STRETCH_SHARE * self._history_seconds)
+            if seconds >= shortest and self._stretch_steps and now > self._last_advance:
+                self._add(Stretch(seconds, self._stretch_steps))
+                self._stretch_began, self._stretch_steps = self._last_advance, 0
+            self._stretch_steps += steps
         self._last_advance = now
 
-    def _add(self, lap: Lap) -> None:
-        self._latest.append(lap)
-        self._recent.append(lap)
+    def _add(self, stretch: Stretch) -> None:
+        self._latest.append(stretch)
+        self._recent.append(stretch)
         if self._usual is None:
             self._accept_recent()
-        elif self.run.ledger.is_open(KEY) or self._looking_since is not None:
+        elif self.store.is_open(KEY) or self._inspecting_since is not None:
             if _pace(self._latest) < RECOVERED_FACTOR * self._usual:
-                self.run.ledger.resolve(KEY)
-                self._looking_since = None
+                self.store.resolve(KEY)
+                self._inspecting_since = None
                 self._recent.clear()
         else:
             self._judge(self._usual)
 
     def _judge(self, usual: float) -> None:
-        slow = [lap.seconds for lap in self._recent if lap.step_seconds >= SLOW_FACTOR * usual]
+        slow = [stretch.seconds for stretch in self._recent if stretch.step_seconds >= SLOW_FACTOR * usual]
         if len(slow) < SLOW_SHARE * len(self._recent):
             self._accept_recent()
-        # The longest lap is left out, since it may hold a checkpoint or a stall.
-        elif len(slow) >= MIN_LAPS and sum(slow) - max(slow) >= self._sustained:
-            self._looking_since, self._asked, self._sightings = self.run.now, 0, []
+        # The longest stretch is left out, since it may hold a checkpoint or a stall.
+        elif len(slow) >= MIN_STRETCHES and sum(slow) - max(slow) >= self._sustained:
+            self._inspecting_since, self._asked, self._sightings = self.job.now, 0, []
 
     @property
     def _sustained(self) -> float:
@@ -130,18 +140,19 @@ class SlowdownDetector(Detector):
 
     def _accept_recent(self) -> None:
         self._history.extend(self._recent)
-        self._history_seconds += sum(lap.seconds for lap in self._recent)
+        self._history_seconds += sum(stretch.seconds for stretch in self._recent)
         self._recent.clear()
         believable = (
-            self._history_seconds >= BASELINE_SECONDS or sum(lap.steps for lap in self._history) >= BASELINE_STEPS
+            self._history_seconds >= BASELINE_SECONDS
+            or sum(stretch.steps for stretch in self._history) >= BASELINE_STEPS
         )
-        if len(self._history) >= MIN_BASELINE_LAPS and believable:
+        if len(self._history) >= MIN_BASELINE_STRETCHES and believable:
             self._usual = _pace(self._history)
 
     def _open(self) -> None:
         assert self._usual
-        self._looking_since = None
-        usual, now, lasted = self._usual, _pace(self._recent), sum(lap.seconds for lap in self._recent)
+        self._inspecting_since = None
+        usual, now, lasted = self._usual, _pace(self._recent), sum(stretch.seconds for stretch in self._recent)
         waiting = [trainer for trainer in self._sightings if trainer]
         loader = len(waiting) > LOADER_SHARE * len(self._sightings)
         summary = f"Training is {now / usual:.1f} times slower than before"
@@ -162,13 +173,12 @@ class SlowdownDetector(Detector):
             summary=f"{summary}: a step takes {step_time(now)}, up from {step_time(usual)}.",
             reason=reason,
             advice=advice,
-            step=self.run.tracker.progress.step,
+            step=self.job.progress.step,
             rank=ranks.pop() if loader and len(ranks) == 1 else None,
             details={"step_seconds": round(now, 4), "usual_step_seconds": round(usual, 4), "loader_bound": loader},
             evidence=_loader_lines(waiting) if loader else (),
         )
-        self.run.ledger.open(KEY, incident)
-        reword(self.run.ledger, KEY, incident)
+        self.store.reword(KEY, incident)
 
 
 def _loader_lines(trainers: list[Actor]) -> tuple[Evidence, ...]:
@@ -178,8 +188,8 @@ def _loader_lines(trainers: list[Actor]) -> tuple[Evidence, ...]:
     return tuple(Evidence("stacks", None, f"The loader was at {where}") for where in places)
 
 
-def _pace(laps: deque[Lap]) -> float:
-    return median(lap.step_seconds for lap in laps)
+def _pace(stretches: deque[Stretch]) -> float:
+    return median(stretch.step_seconds for stretch in stretches)
 
 
 def _between(bounds: tuple[float, float], value: float) -> float:

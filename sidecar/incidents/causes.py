@@ -1,14 +1,24 @@
-"""Picks the root cause among the incidents, and links each consequence to its cause."""
+"""Cause and effect: each incident's role, what it was caused by, and the root cause. Nothing else decides these.
+
+Everything here is a pure function. `role_of` gives a logged error its role once, from the errors that were open when
+it was printed. The role is kept with the incident, so that `diagnose` needs nothing but a list of incidents, and
+gives the same answer for a live run, for a stored one, and for the reports of several nodes.
+"""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.model import CAUSAL_ORDER, Incident, Kind, Report, Role
+from sidecar.model import CAUSAL_ORDER, STALL_KINDS, Incident, Kind, Report, Role
+from sidecar.observations import KILLED
+from sidecar.observations.errors import OWN, ROLE_ORDER, VAGUE, Finding, TracebackOrigin
 
-_STALLS = frozenset({Kind.HANG, Kind.DATALOADER_STALL})
-_SYMPTOMS = _STALLS | {Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.SEGFAULT, Kind.EXCEPTION, Kind.EXIT_ERROR}
+_AFTERMATH = frozenset({Kind.EXCEPTION, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.TERMINATED})
+"""What a dying job goes on to print. The other kinds never merely follow from an earlier message."""
+_AFTERMATH_OF_A_STOP = _AFTERMATH | {Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR}
+_SYMPTOMS = STALL_KINDS | {Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.SEGFAULT, Kind.EXCEPTION, Kind.EXIT_ERROR}
 """Any failure can lead to these."""
 _KNOWN_CAUSES: dict[Kind, tuple[Kind, ...]] = {
     Kind.NAN_LOSS: (Kind.GPU_HARDWARE,),
@@ -34,6 +44,7 @@ TERMINATION_HEAD_START_SECONDS = 1
 
 def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Incident, ...]]:
     """The root cause, if a critical incident is open, and all incidents with `caused_by` filled in."""
+    incidents = [replace(i, role=Role.CONSEQUENCE) if _follows_nan_loss(i, incidents) else i for i in incidents]
     failing = [incident for incident in incidents if incident.failing]
     ranked = sorted(failing, key=lambda incident: _depth(incident, failing))
     causes = {incident.id: _cause_of(incident, ranked[:place]) for place, incident in enumerate(ranked)}
@@ -41,13 +52,38 @@ def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Inci
     return next((incident for incident in linked if ranked and incident.id == ranked[0].id), None), linked
 
 
+def redundant(incidents: Sequence[Incident]) -> list[Incident]:
+    """At a run's end: a bare exit code beside any other failure, and a guess at a kill beside a measured one."""
+    found = []
+    for incident in incidents:
+        others = [other for other in incidents if other.failing and other is not incident]
+        guessed_kill = incident.kind is Kind.HOST_OOM and incident.details.get("exit_code") == KILLED
+        if incident.from_log and (
+            (incident.kind is Kind.EXIT_ERROR and others) or (guessed_kill and _has_measured_kill(others))
+        ):
+            found.append(incident)
+    return found
+
+
+def _has_measured_kill(incidents: Iterable[Incident]) -> bool:
+    return any(i.kind is Kind.HOST_OOM and i.failing and not i.from_log for i in incidents)
+
+
+def _follows_nan_loss(incident: Incident, incidents: Sequence[Incident]) -> bool:
+    if incident.kind is not Kind.NAN_GRADIENT or incident.from_log:
+        return False
+    return any(i.kind is Kind.NAN_LOSS and i.failing and i.id < incident.id and not i.from_log for i in incidents)
+
+
 def _depth(incident: Incident, failing: Sequence[Incident]) -> tuple[int, int, int]:
     """Causes come before consequences and wrappers, then the order of kinds decides, and only then time."""
     role = incident.role
-    if incident.kind in _STALLS and any(other.id < incident.id and other.kind not in _STALLS for other in failing):
+    if incident.kind in STALL_KINDS and any(
+        other.id < incident.id and other.kind not in STALL_KINDS for other in failing
+    ):
         role = Role.BENIGN  # silence after an error is that error's doing, whatever its own role
     place = CAUSAL_ORDER.index(incident.kind) if incident.kind in CAUSAL_ORDER else len(CAUSAL_ORDER)
-    return list(Role).index(role), place, incident.id
+    return ROLE_ORDER.index(role), place, incident.id
 
 
 def _cause_of(incident: Incident, deeper: Sequence[Incident]) -> int | None:
@@ -58,6 +94,74 @@ def _cause_of(incident: Incident, deeper: Sequence[Incident]) -> int | None:
     if deeper and (incident.role is not Role.CAUSE or incident.kind in _SYMPTOMS):
         return deeper[0].id
     return None
+
+
+class EarlierError(NamedTuple):
+    """A logged error that the job had not got past when a later message was printed."""
+
+    kind: Kind
+    role: Role
+    rank: int | None
+    traceback_origin: TracebackOrigin | None
+    critical: bool
+    near: bool
+    """The later message came within a few seconds or lines."""
+
+
+def role_of(finding: Finding, earlier: Iterable[EarlierError], *, told_to_stop: bool) -> Role:
+    """The role that the message's rule declares, or one behind that of an earlier error which explains it."""
+    roles = [finding.role]
+    if told_to_stop and may_follow_a_stop(finding) and finding.kind is not Kind.TERMINATED:
+        roles.append(Role.CONSEQUENCE)
+    for error in earlier:
+        if error.role is not Role.WRAPPER and _explains(error, finding):
+            roles.append(ROLE_ORDER[ROLE_ORDER.index(error.role) + 1])
+    return max(roles, key=ROLE_ORDER.index)
+
+
+def may_follow_a_stop(finding: Finding) -> bool:
+    return finding.kind in _AFTERMATH_OF_A_STOP or finding.exit_code is not None
+
+
+def adds_nothing(finding: Finding, open_kinds: Iterable[Kind], incidents: Iterable[Incident]) -> bool:
+    """True for an exit code, or a guess at a kill, where there is better evidence already."""
+    if finding.kind is Kind.EXIT_ERROR and finding.specificity != OWN:
+        return any(kind is not Kind.EXIT_ERROR for kind in open_kinds)
+    if finding.kind is Kind.HOST_OOM and finding.exit_code == KILLED:
+        return finding.role is not Role.CAUSE or _has_measured_kill(incidents)
+    return False
+
+
+def _explains(error: EarlierError, later: Finding) -> bool:
+    kind = later.kind
+    if error.role is Role.CONSEQUENCE:
+        if kind is Kind.TERMINATED and later.specificity == VAGUE:
+            return True
+        if error.kind is Kind.TERMINATED and kind in (Kind.DATALOADER_FAILURE, Kind.COLLECTIVE_FAILURE):
+            return True
+        return later.role is Role.CONSEQUENCE and kind in _AFTERMATH
+    if error.kind is Kind.TERMINATED:
+        return may_follow_a_stop(later)
+    if error.kind is Kind.DATALOADER_FAILURE and kind is Kind.HOST_OOM:
+        return False  # the out-of-memory killer often takes a worker first
+    if kind is Kind.DATALOADER_FAILURE and later.specificity == VAGUE:
+        return _explains_lost_worker(error, later)
+    if kind is Kind.SEGFAULT and error.kind is Kind.EXCEPTION and not (error.critical or error.traceback_origin):
+        return False  # an exception without a traceback was caught
+    if kind in (Kind.EXCEPTION, Kind.SEGFAULT):
+        if error.rank is None and later.rank is None:
+            return error.near and (error.kind is not Kind.COLLECTIVE_FAILURE or kind is Kind.SEGFAULT)
+        return error.rank == later.rank
+    return (kind in _AFTERMATH or later.exit_code is not None) and (error.near or error.critical)
+
+
+def _explains_lost_worker(error: EarlierError, later: Finding) -> bool:
+    """A crash or an abort may be the worker's own, and so may an exception that the main thread then reports."""
+    if error.kind is Kind.EXCEPTION:
+        return error.traceback_origin == "top" and later.traceback_origin == "other_thread"
+    if error.kind is Kind.CUDA_ERROR:
+        return error.traceback_origin is not None
+    return error.kind is Kind.COLLECTIVE_FAILURE and error.critical
 
 
 def is_specific(incident: Incident) -> bool:

@@ -3,12 +3,13 @@
 import math
 from collections import deque
 
-from sidecar.detectors.recency import RecentTable
+from cachetools import FIFOCache
+
 from sidecar.model import Progress
 from sidecar.observations import Reading
 from sidecar.parsing.names import MAX_LOSS_NAMES
 
-STRAGGLER_READINGS = 4
+LATE_RANK_READINGS = 4
 """A step among this many latest ones is another rank's late line, not a return to a checkpoint."""
 MAX_BAR_TOTALS = 16
 
@@ -22,14 +23,17 @@ class StepCounter:
         self.step: int | None = None
         self.total: int | None = None
         self.epoch: int | float | None = None
+        self.stage = 0
+        """Grows when epochs are counted afresh, or the total of steps changes."""
         self.restarts = False
+        """The step number has been seen to start again, as it does with each epoch in many logs."""
         self.trailing_at: int | None = None
         self.trailing_since = 0.0
-        """Since when it has been moving behind a leader that stands at `trailing_at`."""
+        """Since when this origin has been moving behind a leader that stands at `trailing_at`."""
         self._epoch_of_step: int | None = None
         self._counted_ahead = False
-        self._recent: deque[int] = deque(maxlen=STRAGGLER_READINGS)
-        self._losses: RecentTable[str, float] = RecentTable(MAX_LOSS_NAMES)
+        self._recent: deque[int] = deque(maxlen=LATE_RANK_READINGS)
+        self._losses: FIFOCache[str, float] = FIFOCache(MAX_LOSS_NAMES)
 
     @property
     def has_losses(self) -> bool:
@@ -42,7 +46,9 @@ class StepCounter:
             self.step, self.total = progress.step, progress.total_steps
 
     def update(self, reading: Reading) -> bool:
-        """Whether the reading is new."""
+        """Takes a training reading. True if it shows anything new."""
+        if self._begins_stage(reading):
+            self.stage += 1
         if reading.losses and not self._losses and self.step == self.total and reading.step not in (None, self.step):
             self.total = None  # that bar was only preparation
         new_losses = self._take_losses(reading)
@@ -54,12 +60,18 @@ class StepCounter:
         if self.step is None:
             # Terms on lines of their own are one step, and so are an epoch's heading and its loss.
             if new_losses and next(iter(self._losses)) in reading.losses:
-                self.count += new_epoch or not self._counted_ahead
+                if new_epoch or not self._counted_ahead:
+                    self.count += 1
                 self._counted_ahead = False
             elif new_epoch and had_epoch:
                 self.count += 1
                 self._counted_ahead = not reading.losses
         return new_epoch or new_losses
+
+    def _begins_stage(self, reading: Reading) -> bool:
+        if reading.epoch is not None and self.epoch is not None and reading.epoch < self.epoch:
+            return True
+        return reading.total_steps is not None and self.total not in (None, reading.total_steps)
 
     def _take_losses(self, reading: Reading) -> bool:
         new = False
@@ -107,7 +119,7 @@ class StepCounter:
         return step + (max(0, self.total - last) if next_epoch and self.total else 0)
 
 
-class BareBars:
+class TrainingBar:
     """Tells which of the bars with neither a loss nor an epoch is the training loop. A bar is known by its total."""
 
     def __init__(self) -> None:
@@ -118,7 +130,7 @@ class BareBars:
         self._once_led: deque[int] = deque(maxlen=MAX_BAR_TOTALS)
         self._latest = 0, 0
 
-    def admit(self, reading: Reading) -> bool:
+    def admits(self, reading: Reading) -> bool:
         """False for a bar that must not count as training."""
         step, total = reading.step, reading.total_steps
         if reading.from_file:
@@ -137,7 +149,8 @@ class BareBars:
         self._running = 0 < step < total
         return True
 
-    def dismissed(self, total: int | None) -> bool:
+    def is_another(self, total: int | None) -> bool:
+        """True if the bar with this total is known not to be the training loop."""
         return self._settled and total is not None and total != self._training
 
     def _learn(self, step: int | None, total: int | None) -> None:

@@ -1,137 +1,229 @@
-"""Merges the readings of all sources into the run's progress."""
+"""Turns the readings of all logs, files and ranks into steps of one run."""
 
 import math
+import re
+from typing import NamedTuple
 
-from sidecar.detectors.recency import Origin, RecentTable
-from sidecar.job.step_counter import BareBars, StepCounter
-from sidecar.model import Number, Progress, to_number
-from sidecar.observations import Advance, Reading
+from cachetools import FIFOCache
+
+from sidecar.job.step_counter import StepCounter, TrainingBar
+from sidecar.model import Evidence, Number, Progress, to_number
+from sidecar.observations import Observation, Reading
 from sidecar.parsing.names import MAX_LOSS_NAMES, Standing, main_loss, standing_of
 
+MAX_ORIGINS = 256
 TAKE_OVER_SECONDS = 5.0
 """A log that keeps moving for this long while the leading source is silent becomes the leader."""
 STALE_AFTER_READINGS = 64
 """A main loss that has not been printed for this long gives way to any other."""
 
+_BAR = re.compile(r"%\||it/s|s/it|━|ETA: ")
+_RATE = re.compile(r"(?<![\d.])([0-9]{1,9}(?:\.\d+)?) ?[a-z]+/s\b")
 
-class ProgressTracker:
-    """Each origin counts its own steps. The one that is furthest leads, so a step seen three times is one step."""
 
-    def __init__(self) -> None:
+class Origin(NamedTuple):
+    """Who printed or wrote a step. Values from one origin form one curve."""
+
+    source: str
+    rank: int | None
+    attempt: int = 1
+    host: str | None = None
+
+
+class Step(Observation, frozen=True, kw_only=True):
+    """One reading, placed in the run. An evaluation or another bar stands where training last stood."""
+
+    origin: Origin
+    training: bool
+    late: bool
+    """Its writer buffers, so it may tell of steps that are long past, or that the log has already shown."""
+    position: int
+    """How many training steps its origin has come, through all epochs and restarts."""
+    number: int | None
+    """The step in the job's own numbering, even if another line printed it."""
+    numbered: bool
+    """It printed a step number itself. Without one, a repeated value cannot be told from a new step."""
+    epoch: int | float | None
+    stage: int
+    """Grows when its origin counts epochs afresh, or has another number of steps to go."""
+    gained: int | None
+    """The training steps that are new with it: 0 if only an evaluation or a value moved, None if nothing did."""
+    losses: dict[str, float]
+    main_loss: str | None
+    """The name of the loss that the run's progress shows."""
+    grad_norm: float | None
+    learning_rate: float | None
+    printed: Reading
+    """For the evidence."""
+
+    @property
+    def evidence(self) -> Evidence:
+        printed = self.printed
+        values = {"step": printed.step, "epoch": printed.epoch, **printed.losses, "grad_norm": printed.grad_norm}
+        text = printed.text or ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+        return Evidence(printed.source, printed.line, text)
+
+    @property
+    def bar_rate(self) -> float | None:
+        """The steps in a second that its progress bar shows: 0 for a bar that shows none, and None if it is no bar."""
+        if not _BAR.search(self.printed.text):
+            return None
+        return float(rate[1]) if (rate := _RATE.search(self.printed.text)) else 0.0
+
+
+class _Place(NamedTuple):
+    position: int = 0
+    number: int | None = None
+    epoch: int | float | None = None
+    stage: int = 0
+
+
+class StepTracker:
+    """Resolves readings into steps, and keeps the run's progress.
+
+    The same step often arrives several times: from each rank, and from the log and a metrics file. So each origin
+    counts its own steps, and the origin that is furthest leads: only its readings move the run's progress.
+    """
+
+    def __init__(self, attempt: int = 1, host: str | None = None) -> None:
         self.steps_total: int | None = None
-        """Training steps so far. It never goes back."""
         self.last_progress_at: float | None = None
-        self.position = 0
-        """How far the latest reading's own origin has come, in the units of `steps_total`."""
-        self.step: int | None = None
-        """The step that the latest reading belongs to, even if another line printed it."""
-        self.epoch: int | float | None = None
-        """Its epoch, likewise."""
-        self.main_name: str | None = None
-        """The loss that `progress.loss` shows."""
+        self._attempt, self._host = attempt, host
         self._step: int | None = None
-        self._total: int | None = None
+        self._total_steps: int | None = None
         self._epoch: int | float | None = None
-        self._losses: dict[str, Number] = {}
-        self._learning_rate: Number | None = None
-        self._grad_norm: Number | None = None
-        self._counters: RecentTable[Origin, StepCounter] = RecentTable()
+        self._total_epochs: int | None = None
+        self._epochs_start_at_0 = False
+        self._values = _LatestValues()
+        self._place = _Place()
+        self._counters: FIFOCache[Origin, StepCounter] = FIFOCache(MAX_ORIGINS)
         self._leader: StepCounter | None = None
         self._log_has_own_numbering = False
-        self._loss_giver: StepCounter | None = None
-        self._losses_at = 0
-        self._main_at = 0
-        self._main_missed = 0
-        self._bars = BareBars()
-        self._asides: RecentTable[tuple[str, int | None, int | None], object] = RecentTable()
+        self._training_bar = TrainingBar()
+        self._other_bars: FIFOCache[tuple[Origin, int | None], object] = FIFOCache(MAX_ORIGINS)
         self._restored: tuple[Progress, int] | None = None
 
     @property
     def progress(self) -> Progress:
+        values = self._values
         return Progress(
             step=self._step,
-            total_steps=self._total,
+            total_steps=self._total_steps,
             epoch=self._epoch,
-            loss=self._losses.get(self.main_name or ""),
-            losses=dict(self._losses),
-            learning_rate=self._learning_rate,
-            grad_norm=self._grad_norm,
+            loss=values.losses.get(values.main_loss or ""),
+            losses=dict(values.losses),
+            learning_rate=values.learning_rate,
+            grad_norm=values.grad_norm,
         )
+
+    @property
+    def at_last_step(self) -> bool:
+        """True if the step has reached its total, unless that only ends an epoch of which more are announced."""
+        if not self._total_steps or (self._step or 0) < self._total_steps:
+            return False
+        if self._epoch is None or self._total_epochs is None:
+            return True
+        return self._epoch >= (self._total_epochs - 1 if self._epochs_start_at_0 else self._total_epochs)
 
     def restore(self, progress: Progress, steps_total: int | None) -> None:
         """Carries on from an earlier monitor."""
-        self.steps_total, self._losses_at = steps_total, steps_total or 0
-        self._restored = progress, steps_total or 0
-        self._step, self._total, self._epoch = progress.step, progress.total_steps, progress.epoch
-        self._losses = dict(progress.losses)
-        self.main_name = main_loss(self._losses) if self._losses else None
-        self._learning_rate, self._grad_norm = progress.learning_rate, progress.grad_norm
+        self.steps_total, self._restored = steps_total, (progress, steps_total or 0)
+        self._step, self._total_steps, self._epoch = progress.step, progress.total_steps, progress.epoch
+        self._values.restore(progress, steps_total or 0)
 
-    def update(self, reading: Reading, now: float) -> Advance | None:
-        """An advance only if the job has moved on since anything seen before."""
-        steps = self._train(reading, now) if reading.training and self._bars.admit(reading) else self._aside(reading)
-        if steps is None:
-            return None
-        self.last_progress_at = now
-        return Advance(source=reading.source, steps=steps)
+    def resolve(self, reading: Reading, now: float) -> Step:
+        origin = Origin(reading.source, reading.rank, self._attempt, self._host)
+        training = reading.training and self._training_bar.admits(reading)
+        gained = self._take_training(origin, reading, now) if training else self._take_other(origin, reading)
+        if gained is not None:
+            self.last_progress_at = now
+        return self._step_of(origin, reading, gained, training=training)
 
-    def _aside(self, reading: Reading) -> int | None:
+    def at_current_step(self, reading: Reading) -> Step:
+        """Places a line that tells of no progress itself, such as a notice of an overflow."""
+        origin = Origin(reading.source, reading.rank, self._attempt, self._host)
+        return self._step_of(origin, reading, None, training=False)
+
+    def _step_of(self, origin: Origin, reading: Reading, gained: int | None, *, training: bool) -> Step:
+        place = self._place
+        return Step(
+            origin=origin,
+            training=training,
+            late=reading.from_file,
+            position=place.position,
+            number=place.number,
+            numbered=reading.step is not None,
+            epoch=place.epoch,
+            stage=place.stage,
+            gained=gained,
+            losses=reading.losses,
+            main_loss=self._values.main_loss,
+            grad_norm=reading.grad_norm,
+            learning_rate=reading.learning_rate,
+            printed=reading,
+        )
+
+    def _take_other(self, origin: Origin, reading: Reading) -> int | None:
         """An evaluation or another bar is a sign of life if it moved."""
-        key = reading.source, reading.rank, reading.total_steps
+        key = origin, reading.total_steps
         state = reading.step, reading.epoch, repr(reading.losses) if reading.step is None else ""
-        before, self._asides[key] = self._asides.get(key), state
-        is_late = reading.from_file and reading.step is not None and reading.step + 1 < (self._step or 0)
-        return 0 if state != before and reading.step != 0 and not is_late else None
+        before, self._other_bars[key] = self._other_bars.get(key), state
+        is_old = reading.from_file and reading.step is not None and reading.step + 1 < (self._step or 0)
+        return 0 if state != before and reading.step != 0 and not is_old else None
 
-    def _train(self, reading: Reading, now: float) -> int | None:
-        counter = self._counters.get((reading.source, reading.rank)) or self._new_counter(reading)
+    def _take_training(self, origin: Origin, reading: Reading, now: float) -> int | None:
+        counter = self._counters.get(origin) or self._new_counter(origin, reading)
         moved = counter.update(reading)
+        if reading.total_epochs is not None:
+            self._total_epochs = reading.total_epochs
+            self._epochs_start_at_0 |= reading.epoch == 0
         if counter.step is None and self._step is not None:
-            return 0 if self._accompany(counter, reading) and moved else None
+            return 0 if self._take_unnumbered(counter, reading) and moved else None
         total, leader = self.steps_total or 0, self._leader
         if moved and leader and counter is not leader and self._must_take_over(counter, leader, now):
             counter.count = max(counter.count, total + 1)
             self._log_has_own_numbering |= leader.from_file
         self._log_has_own_numbering |= counter.restarts and not counter.from_file
-        self.position, self.step, self.epoch = counter.count, counter.step, counter.epoch
+        self._place = _Place(counter.count, counter.step, counter.epoch, counter.stage)
         is_first = (self._step is None and counter.step is not None) or self.steps_total is None
         is_news = counter is leader or is_first or counter.count > total
         # At the same step a log says more than a file, and in the user's own numbers.
         if is_news or (counter.count == total and not counter.from_file and (leader is None or leader.from_file)):
             self._lead(counter)
-        if is_news or counter is self._loss_giver or counter.count >= self._losses_at:
-            self._take_values(counter, reading)
+        if is_news or self._values.is_current(counter):
+            self._values.take(counter, reading)
         if self._epoch is None:
             self._epoch = counter.epoch
         self.steps_total = max(total, counter.count)
         return self.steps_total - total if is_news and (moved or counter.count > total) else None
 
-    def _new_counter(self, reading: Reading) -> StepCounter:
-        counter = self._counters[reading.source, reading.rank] = StepCounter(from_file=reading.from_file)
+    def _new_counter(self, origin: Origin, reading: Reading) -> StepCounter:
+        counter = self._counters[origin] = StepCounter(from_file=reading.from_file)
         if self._restored and not reading.from_file:
             progress, counter.count = self._restored
             counter.resume(progress, has_steps=reading.step is not None)
         return counter
 
-    def _accompany(self, counter: StepCounter, reading: Reading) -> bool:
+    def _take_unnumbered(self, counter: StepCounter, reading: Reading) -> bool:
         """Takes values without a step, as when a bar on stderr counts and stdout has the losses. False if they lag."""
         if counter.from_file:
-            self.position, self.step, self.epoch = counter.count, None, counter.epoch
-            if self._loss_giver not in (None, counter):
+            self._place = _Place(counter.count, None, counter.epoch, counter.stage)
+            if self._values.giver not in (None, counter):
                 return False
         else:
-            counter.count = self.position = self.steps_total or 0
-            self.step, self.epoch = self._step, self._epoch if counter.epoch is None else counter.epoch
+            counter.count = self.steps_total or 0
+            epoch = self._epoch if counter.epoch is None else counter.epoch
+            self._place = _Place(counter.count, self._step, epoch, counter.stage)
         if reading.epoch is not None and (self._epoch is None or not counter.from_file):
             self._epoch = reading.epoch
-        self._take_values(counter, reading)
+        self._values.take(counter, reading)
         return True
 
     def _must_take_over(self, counter: StepCounter, leader: StepCounter, now: float) -> bool:
         """A log may count from further back: after a restart, or when the leader was only a preparatory bar."""
         if counter.from_file or counter.count > (self.steps_total or 0):
             return False
-        if counter.has_losses and not leader.has_losses and self._bars.dismissed(leader.total):
+        if counter.has_losses and not leader.has_losses and self._training_bar.is_another(leader.total):
             return True
         if counter.trailing_at != self.steps_total:
             counter.trailing_at, counter.trailing_since = self.steps_total, now
@@ -144,37 +236,68 @@ class ProgressTracker:
         if counter.step is not None:
             self._step = counter.step
             if counter.total is not None or not counter.from_file:
-                self._total = counter.total
+                self._total_steps = counter.total
         if counter.epoch is not None and not (counter.from_file and counter.epoch < (self._epoch or 0)):
             self._epoch = counter.epoch
 
-    def _take_values(self, counter: StepCounter, reading: Reading) -> None:
+
+class _LatestValues:
+    """The losses, learning rate and gradient norm that the run's progress shows."""
+
+    def __init__(self) -> None:
+        self.losses: dict[str, Number] = {}
+        self.main_loss: str | None = None
+        self.learning_rate: Number | None = None
+        self.grad_norm: Number | None = None
+        self.giver: StepCounter | None = None
+        """The origin of the latest losses."""
+        self._losses_at = 0
+        self._main_at = 0
+        self._main_missed = 0
+
+    def restore(self, progress: Progress, position: int) -> None:
+        self.losses, self._losses_at = dict(progress.losses), position
+        self.main_loss = main_loss(self.losses) if self.losses else None
+        self.learning_rate, self.grad_norm = progress.learning_rate, progress.grad_norm
+
+    def is_current(self, counter: StepCounter) -> bool:
+        """True if that origin's values are no older than these."""
+        return counter is self.giver or counter.count >= self._losses_at
+
+    def take(self, counter: StepCounter, reading: Reading) -> None:
         if reading.learning_rate is not None:
-            self._learning_rate = to_number(reading.learning_rate)
+            self.learning_rate = to_number(reading.learning_rate)
         if reading.grad_norm is not None:
-            self._grad_norm = to_number(reading.grad_norm)
+            self.grad_norm = to_number(reading.grad_norm)
         if not reading.losses:
             return
-        self._loss_giver, self._losses_at = counter, counter.count
-        self._choose_main(reading)
+        self.giver, self._losses_at = counter, counter.count
+        self._choose_main(reading, counter.count)
         for name, value in reading.losses.items():
-            if name not in self._losses:
-                if standing_of(self.main_name or "") < Standing.AVERAGE == standing_of(name):
+            if name not in self.losses:
+                if standing_of(self.main_loss or "") < Standing.AVERAGE == standing_of(name):
                     continue
-                if len(self._losses) >= MAX_LOSS_NAMES:
-                    del self._losses[next(known for known in self._losses if known != self.main_name)]
-            self._losses[name] = to_number(value)
+                if len(self.losses) >= MAX_LOSS_NAMES:
+                    del self.losses[next(known for known in self.losses if known != self.main_loss)]
+            self.losses[name] = to_number(value)
 
-    def _choose_main(self, reading: Reading) -> None:
+    def _choose_main(self, reading: Reading, position: int) -> None:
         """Terms and summaries on lines of their own do not displace the loss, unless it is no longer printed."""
         name = next(iter(reading.losses))
         if standing_of(name) == Standing.TERM:  # with no total, a NaN in any term is the news
             name = next((term for term, value in reading.losses.items() if not math.isfinite(value)), name)
-        if self.main_name is not None and self.main_name not in reading.losses:
-            new, old = standing_of(name), standing_of(self.main_name)
-            is_next_step = reading.step is not None and self.position > self._main_at
+        if self.main_loss is not None and self.main_loss not in reading.losses:
+            new, old = standing_of(name), standing_of(self.main_loss)
+            is_next_step = reading.step is not None and position > self._main_at
             self._main_missed += 1
             displaces = new < old or (new < Standing.AVERAGE and (new == old or is_next_step))
             if not displaces and self._main_missed < STALE_AFTER_READINGS:
                 return
-        self.main_name, self._main_at, self._main_missed = name, self.position, 0
+        self.main_loss, self._main_at, self._main_missed = name, position, 0
+
+
+def loss_in_words(name: str) -> str:
+    """The subject of a sentence about that loss."""
+    if standing_of(name) == Standing.TERM:
+        return f"The loss term {name}"
+    return "The training loss" if name.lower() == "loss" else f"The training loss ({name})"

@@ -49,7 +49,7 @@ def attach(settings: Settings, mistakes: Sequence[str]) -> NoReturn:
 
     def end(number: int, _: FrameType | None) -> None:
         # Kubernetes sends SIGTERM just after the trainer's exit, when the verdict has yet to be delivered.
-        if monitor.ending or (number == signal.SIGINT and monitor.engine.run.exit):
+        if monitor.ending or (number == signal.SIGINT and monitor.engine.job.lifecycle.exit):
             monitor.hurry.set()
         monitor.ending = True
         told_to_end.set()

@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 import psutil
 
-from sidecar.detectors.base import Run
 from sidecar.engine import Engine, Identity
-from sidecar.model import History, Report, Snapshot
+from sidecar.model import BlindSpot, History, Report, Snapshot
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.pollers import Poller
 from sidecar.monitor.publisher import Publisher
@@ -51,6 +50,13 @@ class Clock:
 
 
 class Monitor:
+    """Runs the engine for a live job.
+
+    Each source polls in a thread of its own and hands its observations over through a short queue. The main thread
+    feeds them to the engine, ticks it once a second, and publishes a snapshot then or as soon as an incident changes.
+    The lock is there because the page's thread asks the engine for its history.
+    """
+
     def __init__(
         self, plan: Plan, tree: JobTree, started_at: float, say: Callable[[str], None], *, restarted: bool = False
     ) -> None:
@@ -62,9 +68,15 @@ class Monitor:
         self._clock = Clock()
         self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
         self._engine_lock = threading.RLock()
-        self._run = Run(started_at=started_at, live=True, stall_after=settings.stall_after)
         identity = Identity(plan.name, plan.run_id, socket.gethostname(), dict(settings.label))
-        self.engine = Engine(identity, self._run, load_signatures(settings.rule_paths))
+        self.engine = Engine(
+            identity,
+            load_signatures(settings.rule_paths),
+            started_at=started_at,
+            live=True,
+            stall_after=settings.stall_after,
+        )
+        self._job = self.engine.job
         self._tree, self._job_known = tree, False
         self.engine.redactor.learn_command(plan.command)
         self.engine.redactor.learn_environment(os.environ)
@@ -73,9 +85,8 @@ class Monitor:
             self._carry_on(plan)
         self._publisher = Publisher(plan, self.engine.snapshot(), self._history, self.engine.guard, say)
         self._processes: ProcessSource | None = None
-        self._inspections_asked = 0
         self._pollers: list[Poller] = []
-        self.stopper = Stopper(settings, tree, self._run, self._publisher.remark)
+        self.stopper = Stopper(settings, tree, self._publisher.remark)
         self._tick_due = self._published_at = 0.0
         self._published_revision = 0
 
@@ -87,8 +98,8 @@ class Monitor:
         """Watches until the job has ended, or `ending` is set."""
         self._processes = sources.processes
         self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in sources.all]
-        while not (self._run.exit or self.ending):
-            news = self._run.ledger.revision != self._published_revision
+        while not (self._job.lifecycle.exit or self.ending):
+            news = self.engine.store.revision != self._published_revision
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due
             if (now := self._clock()) >= due:
                 self._publish(now)
@@ -101,7 +112,6 @@ class Monitor:
             self._take_next(0.05)
         self._drain()
         with self._engine_lock:
-            self.stopper.conclude()
             self.engine.finish()
             snapshot = self.engine.snapshot()
             self._publisher.finish(snapshot)
@@ -121,22 +131,23 @@ class Monitor:
             self._learn_secrets()
         with self._engine_lock:
             self.engine.observe(observation, self._clock())
-            if isinstance(observation, Inspection):
-                self.stopper.take_stacks(observation)
+            if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
+                self.engine.observe(stacks)
         return True
 
     def _publish(self, now: float) -> None:
+        inspect = False
         with self._engine_lock:
             if now >= self._tick_due:
                 self._tick_due = now + TICK_SECONDS
-                self.engine.tick(now)
+                inspect = self.engine.tick(now)
             snapshot: Snapshot = self.engine.snapshot()
-            self._published_at, self._published_revision = now, self._run.ledger.revision
-            self._publisher.publish(snapshot, catching_up=self._run.catching_up)
-            if not self._run.catching_up:
-                self.stopper.consider(snapshot)
-        if self._processes and self._inspections_asked != self._run.inspections_wanted:
-            self._inspections_asked = self._run.inspections_wanted
+            self._published_at, self._published_revision = now, self.engine.store.revision
+            self._publisher.publish(snapshot, catching_up=self._job.catching_up)
+            if not self._job.catching_up and (stop := self.stopper.consider(snapshot)):
+                self.engine.observe(stop)
+                inspect = True
+        if inspect and self._processes:
             self._processes.request_inspection()
 
     def _drain(self) -> None:
@@ -149,7 +160,8 @@ class Monitor:
             if time.monotonic() > min(heard + LAST_POLL_SECONDS, began + LAST_READ_SECONDS):
                 break
         if unread := [p.name for p in self._pollers if not p.done and p.name in ("logs", "metrics")]:
-            self._run.blind_spots["unread"] = f"The {' and '.join(unread)} could not be read to their end in time."
+            message = f"The {' and '.join(unread)} could not be read to their end in time."
+            self.engine.add_blind_spot(BlindSpot("unread", message))
 
     def _learn_secrets(self) -> None:
         """Under `attach`, the job's command line is known only once the job is found."""
@@ -164,9 +176,10 @@ class Monitor:
             return self.engine.history()
 
     def _carry_on(self, plan: Plan) -> None:
-        self._run.blind_spots["monitor_restarted"] = (
+        message = (
             "The monitor died and was restarted. A little output may have gone unread, and line numbers start again."
         )
+        self.engine.add_blind_spot(BlindSpot("monitor_restarted", message))
         folder = run_folder(plan.settings.state_folder, plan.run_id)
         with contextlib.suppress(OSError):
             if report := read_report(folder, self._clock()):

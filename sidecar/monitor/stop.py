@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from sidecar.detectors.base import Run
 from sidecar.detectors.stall.wording import stacks_of
 from sidecar.model import Incident, Kind, Progress, Report, Snapshot
 from sidecar.monitor.termination import Termination
-from sidecar.observations import JobExit
+from sidecar.observations import JobExit, StopBegan, StopStacks
 from sidecar.observations.processes import Inspection
 from sidecar.settings import Settings
 from sidecar.system.process_tree import JobTree
@@ -20,14 +19,14 @@ NAN_REPEATS = 2
 """One bad batch is often survived, so a NaN must last that long without a break and be seen that often again."""
 
 
-class Patience:
-    """Says which incident, if any, has earned the job its end."""
+class StopPolicy:
+    """Says for which incident, if any, the job is to be stopped."""
 
     def __init__(self, kinds: tuple[Kind, ...]) -> None:
         self._kinds = kinds
         self._open_since: dict[int, tuple[float, int]] = {}
 
-    def exhausted_by(self, report: Report, now: float) -> Incident | None:
+    def reason_to_stop(self, report: Report, now: float) -> Incident | None:
         failing = [incident for incident in report.incidents if incident.failing and incident.kind in self._kinds]
         if _looks_trainable(report.progress):
             failing = [incident for incident in failing if incident.kind is not Kind.NAN_LOSS]
@@ -46,41 +45,35 @@ def _looks_trainable(progress: Progress) -> bool:
 
 
 class Stopper:
-    def __init__(self, settings: Settings, tree: JobTree, run: Run, say: Callable[[str], None]) -> None:
-        self._patience = Patience(settings.stop_on)
-        self._grace, self._tree, self._run, self._say = settings.stop_grace, tree, run, say
+    """Runs the stop, and gives the monitor the observations that tell the engine of it."""
+
+    def __init__(self, settings: Settings, tree: JobTree, say: Callable[[str], None]) -> None:
+        self._policy = StopPolicy(settings.stop_on)
+        self._grace, self._tree, self._say = settings.stop_grace, tree, say
         self._termination: Termination | None = None
-        self._key = ""
 
     @property
     def busy(self) -> bool:
         return self._termination is not None and not self._termination.done
 
-    def consider(self, snapshot: Snapshot) -> None:
+    def consider(self, snapshot: Snapshot) -> StopBegan | None:
+        """If the stop begins now, the caller must have the job inspected: the signals wait for its stacks."""
         if self._termination or self._tree.root is None:
-            return
-        if incident := self._patience.exhausted_by(snapshot.report, snapshot.now):
-            self._key = next(known.key for known in self._run.ledger.incidents() if known.id == incident.id)
-            self._say(f"Stopping the job for {incident.kind}: SIGTERM first, SIGKILL after {self._grace:g} s.")
-            self._run.stopping = True
-            self._run.inspections_wanted += 1
-            self._termination = Termination(self._tree, self._grace, self._say)
+            return None
+        if not (incident := self._policy.reason_to_stop(snapshot.report, snapshot.now)):
+            return None
+        self._say(f"Stopping the job for {incident.kind}: SIGTERM first, SIGKILL after {self._grace:g} s.")
+        self._termination = Termination(self._tree, self._grace, self._say)
+        return StopBegan(incident_id=incident.id)
 
-    def take_stacks(self, inspection: Inspection) -> None:
-        if self._termination is None:
-            return
-        incident = self._run.ledger.get(self._key)
-        if incident and inspection.stacks and "stacks" not in incident.details:
-            self._run.ledger.revise(self._key, details=incident.details | {"stacks": stacks_of(inspection)})
+    def take_stacks(self, inspection: Inspection) -> StopStacks | None:
+        if self._termination is None or self._termination.stacks_taken.is_set():
+            return None
         self._termination.stacks_taken.set()
+        return StopStacks(stacks=stacks_of(inspection)) if inspection.stacks else None
 
     def explain(self, ended: JobExit) -> JobExit:
         return replace(ended, stopped_by_us=True) if self._termination and self._termination.signalled else ended
-
-    def conclude(self) -> None:
-        """The reason for the stop stands, whatever the job printed on its way out."""
-        if self._run.exit and self._run.exit.stopped_by_us:
-            self._run.ledger.revise(self._key, resolved=False, resolved_at=None)
 
 
 def stopped_status(report: Report) -> int:

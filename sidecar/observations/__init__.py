@@ -1,12 +1,15 @@
 """What sources and parsers hand to the engine."""
 
 from signal import Signals
+from typing import Any
 
 from msgspec import Struct
 
 from sidecar.model import BlindSpot
 
 SIGNAL_BASE = 128
+KILLED = SIGNAL_BASE + 9
+"""The exit code of a death by SIGKILL."""
 _SIGNAL_NAMES = {number.value: number.name for number in Signals}
 
 
@@ -67,14 +70,6 @@ class Ignored(Observation, frozen=True, kw_only=True):
     why: str
 
 
-class Advance(Observation, frozen=True, kw_only=True):
-    """A reading showed that the job moved on. Derived by the engine, after the reading itself."""
-
-    source: str
-    steps: int
-    """New training steps; 0 when only an evaluation or another bar moved."""
-
-
 class SourceStatus(Observation, frozen=True, kw_only=True):
     """A source's health. Each one replaces the blind spots that the same source gave before."""
 
@@ -104,6 +99,18 @@ class SignalSeen(Observation, frozen=True, kw_only=True):
     """The job was sent this signal from outside."""
 
     number: int
+
+
+class StopBegan(Observation, frozen=True, kw_only=True):
+    """`--stop-on` has begun to end the job for this incident."""
+
+    incident_id: int
+
+
+class StopStacks(Observation, frozen=True, kw_only=True):
+    """Where the trainers were just before `--stop-on` signalled them, in the form of `details["stacks"]`."""
+
+    stacks: list[dict[str, Any]]
 
 
 class JobExit(Observation, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ class Gravity(IntEnum):
     FATAL = 3
 
 
-class Meaning(NamedTuple):
+class GpuFault(NamedTuple):
     gravity: Gravity
     what: str = ""
     advice: str = ""
@@ -29,20 +29,20 @@ TEST = "No action is needed while the job runs well. If it repeats, have the GPU
 
 XIDS = {
     # A kernel's exception, an illegal address, the channel's reset, the clean-up after it; a row remapped in time.
-    **dict.fromkeys((13, 31, 43, 45, 63), Meaning(Gravity.COUNTED)),
-    48: Meaning(Gravity.FATAL, "had a double-bit ECC error", RESET),
-    62: Meaning(Gravity.FATAL, "halted its internal microcontroller", RESET),
-    64: Meaning(Gravity.FATAL, "failed to retire or remap faulty memory", RESET),
-    74: Meaning(Gravity.FATAL, "had an NVLink error", LINKS),
-    79: Meaning(Gravity.FATAL, "has fallen off the bus", REBOOT),
-    92: Meaning(Gravity.WARNING, "is correcting single-bit ECC errors at a high rate", TEST),
-    94: Meaning(Gravity.SUSPECT, "had a contained memory error", RESTART),
-    95: Meaning(Gravity.FATAL, "had an uncontained memory error", RESET),
-    109: Meaning(Gravity.WARNING, "timed out on a context switch, through a fault of its own or a kernel's", TEST),
-    119: Meaning(Gravity.FATAL, "got no answer from its GSP firmware", RESET),
-    120: Meaning(Gravity.FATAL, "had an error in its GSP firmware", RESET),
-    140: Meaning(Gravity.FATAL, "had an ECC error that it could not recover from", RESET),
-    143: Meaning(Gravity.FATAL, "failed to initialise", RESET),
+    **dict.fromkeys((13, 31, 43, 45, 63), GpuFault(Gravity.COUNTED)),
+    48: GpuFault(Gravity.FATAL, "had a double-bit ECC error", RESET),
+    62: GpuFault(Gravity.FATAL, "halted its internal microcontroller", RESET),
+    64: GpuFault(Gravity.FATAL, "failed to retire or remap faulty memory", RESET),
+    74: GpuFault(Gravity.FATAL, "had an NVLink error", LINKS),
+    79: GpuFault(Gravity.FATAL, "has fallen off the bus", REBOOT),
+    92: GpuFault(Gravity.WARNING, "is correcting single-bit ECC errors at a high rate", TEST),
+    94: GpuFault(Gravity.SUSPECT, "had a contained memory error", RESTART),
+    95: GpuFault(Gravity.FATAL, "had an uncontained memory error", RESET),
+    109: GpuFault(Gravity.WARNING, "timed out on a context switch, through a fault of its own or a kernel's", TEST),
+    119: GpuFault(Gravity.FATAL, "got no answer from its GSP firmware", RESET),
+    120: GpuFault(Gravity.FATAL, "had an error in its GSP firmware", RESET),
+    140: GpuFault(Gravity.FATAL, "had an ECC error that it could not recover from", RESET),
+    143: GpuFault(Gravity.FATAL, "failed to initialise", RESET),
     # Each covers fatal and harmless cases, which only the kernel's log tells apart.
-    **dict.fromkeys(range(144, 151), Meaning(Gravity.SUSPECT, "reported an NVLink error", LINKS)),
+    **dict.fromkeys(range(144, 151), GpuFault(Gravity.SUSPECT, "reported an NVLink error", LINKS)),
 }

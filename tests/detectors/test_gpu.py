@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.detectors.gpu import MAX_XID_CODES
+from sidecar.job.resources import MAX_XID_CODES
 from sidecar.model import GpuReading
 from sidecar.observations import Reading
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from sidecar.detectors.episodes import NEW_INCIDENT_AFTER_STEPS
+from sidecar.detectors.nan_state import NEW_INCIDENT_AFTER_STEPS
 from sidecar.model import History, Kind
 from tests.detectors.training import incidents, record, scanned, train
 from tests.replay import Replay

@@ -24,8 +24,8 @@ class Job(Replay):
 
     def use(self, share_at, seconds, *, resource="memory", limit=32 * GIB, every=2, training=True, **more):
         """Follows the curve. Returns the time and the warning if one is opened on the way."""
-        ledger = self.engine.run.ledger
-        opened = ledger.opened.total()
+        store = self.engine.store
+        opened = store.opened.total()
         for elapsed in range(0, seconds, every):
             self.now += every
             if training and elapsed % (every * 50) == 0:
@@ -34,8 +34,8 @@ class Job(Replay):
             self.observe(
                 Capacity(resource=resource, place=PLACES[resource], used_bytes=used, limit_bytes=limit, **more)
             )
-            if ledger.opened.total() > opened:
-                return elapsed, ledger.incidents()[-1]
+            if store.opened.total() > opened:
+                return elapsed, store.incidents()[-1]
         return None
 
 
@@ -120,7 +120,7 @@ def test_a_peak_that_comes_every_minute_does_not_flap_for_ever():
     for _ in range(60):
         job.use(lambda t: 0.99, 2)
         job.use(lambda t: 0.5, 58)
-    assert job.engine.run.ledger.opened[Kind.HOST_OOM] <= 3
+    assert job.engine.store.opened[Kind.HOST_OOM] <= 3
 
 
 def test_free_swap_is_room_too():
@@ -143,7 +143,7 @@ def kills(in_cgroup=1, on_host=1, **more):
 
 
 def blamed(job):
-    return job.engine.run.ledger.is_open("memory:oom-kill")
+    return job.engine.store.is_open("memory:oom-kill")
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_death_as_the_counter_rises_is_the_kernels_doing(job, code, signal):
     job.observe(kills(job_gone=True))
     cause = job.exit(code, signal).root_cause
     assert (cause.key, cause.kind, cause.details["limit_bytes"]) == ("memory:oom-kill", "host_oom", 32 * GIB)
-    assert not job.engine.run.oom_ruled_out
+    assert not job.engine.job.oom_ruled_out
 
 
 def test_the_hosts_counter_serves_when_the_cgroup_went_away_with_the_job(job):
@@ -173,14 +173,14 @@ def test_a_failure_after_a_workers_kill_is_its_consequence_even_half_an_hour_lat
     cause = job.exit(1).root_cause
     assert cause.kind == "host_oom" and "pid 41" in cause.evidence[1].text
     assert "22.4 GiB used" in cause.evidence[2].text
-    assert not job.engine.run.oom_ruled_out
+    assert not job.engine.job.oom_ruled_out
 
 
 def test_a_job_that_hangs_after_a_workers_kill_is_told_why_until_it_moves_again(job):
     job.observe(kills(lost_pids=(41,)))
     job.wait(2)
     assert not blamed(job)
-    job.engine.run.ledger.open("stuck", Incident(kind=Kind.HANG, severity=Severity.CRITICAL, summary="", advice=""))
+    job.engine.store.put("stuck", Incident(kind=Kind.HANG, severity=Severity.CRITICAL, summary="", advice=""))
     job.wait(20)
     assert job.report.root_cause.kind == "host_oom"
     job.step()
@@ -217,4 +217,4 @@ def test_a_job_that_reached_its_last_step_was_not_killed_by_a_coincidence(job):
 def test_memory_is_ruled_out_only_by_counters_that_were_read_and_stood_still(job, seen, ruled_out):
     job.observe(seen)
     job.exit(137, "SIGKILL")
-    assert not blamed(job) and job.engine.run.oom_ruled_out is ruled_out
+    assert not blamed(job) and job.engine.job.oom_ruled_out is ruled_out

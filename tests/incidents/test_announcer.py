@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sidecar.detectors.cases import KEY_PREFIX
 from sidecar.incidents.announcer import Announcer
-from sidecar.model import Kind, Role, Severity
+from sidecar.model import LOG_KEY_PREFIX, Kind, Role, Severity
 from tests.outputs.story import START, Story, failure, moment, resolved, warning
 
 NAN = failure()
@@ -77,7 +76,7 @@ def test_being_stopped_from_outside_is_no_news(story):
 
 @pytest.mark.parametrize("kind", [Kind.EXCEPTION, Kind.GPU_OOM])
 def test_a_logged_error_is_announced_only_once_it_proves_fatal(story, kind):
-    error = warning(kind, key=f"{KEY_PREFIX}{kind}")
+    error = warning(kind, key=f"{LOG_KEY_PREFIX}{kind}")
     story.show(error, seconds=600)
     assert said(story) == []
     story.show(replace(error, severity=Severity.CRITICAL), state="exited")

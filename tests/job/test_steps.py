@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.job.steps import ProgressTracker
+from sidecar.job.steps import StepTracker
 from sidecar.model import Progress
 from sidecar.observations import Reading
 from sidecar.parsing.lines.splitter import LineSplitter
@@ -11,12 +11,11 @@ from tests.detectors.training import record
 
 class Job:
     def __init__(self):
-        self.tracker, self.now, self._readers = ProgressTracker(), 0.0, {}
+        self.tracker, self.now, self._readers = StepTracker(), 0.0, {}
 
     def feed(self, *readings):
         """The steps that each reading gained, or None where the job did not move."""
-        advances = [self.tracker.update(reading, self.now) for reading in readings]
-        return [advance and advance.steps for advance in advances]
+        return [self.tracker.resolve(reading, self.now).gained for reading in readings]
 
     def print(self, *lines, source="stdout"):
         splitter, reader = self._readers.setdefault(source, (LineSplitter(source), ProgressReader(source, live=True)))

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from sidecar.model import Kind
-from sidecar.monitor.stop import NAN_SECONDS, Patience
+from sidecar.monitor.stop import NAN_SECONDS, StopPolicy
 from tests.live import python, stepping, until
 from tests.replay import Replay
 
@@ -16,10 +16,10 @@ while True: time.sleep(1)
 
 
 def stopped_at(losses, seconds_per_step):
-    replay, patience = Replay(), Patience((Kind.NAN_LOSS,))
+    replay, policy = Replay(), StopPolicy((Kind.NAN_LOSS,))
     for step, loss in enumerate(losses, 1):
         replay.print(f"step {step} loss {loss}")
-        if patience.exhausted_by(replay.report, replay.now):
+        if policy.reason_to_stop(replay.report, replay.now):
             return step
         replay.now += seconds_per_step
     return None

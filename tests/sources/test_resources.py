@@ -90,7 +90,7 @@ def test_counters_that_were_first_read_after_the_death_rule_nothing_out(lab):
     job.wait()
     replay.observe(*source.poll(), *source.last_poll())
     replay.exit(137, "SIGKILL")
-    assert not replay.engine.run.oom_ruled_out
+    assert not replay.engine.job.oom_ruled_out
 
 
 def test_a_disk_is_found_through_the_files_open_for_writing_and_not_those_read(lab, tmp_path):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from sidecar.detectors.stall.blame import Condition, Finding
 from sidecar.detectors.stall.cast import Actor, Cast, Strand
-from sidecar.incidents.store import Ledger
 from sidecar.model import Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.processes import Frame, Inspection, Wait
 from sidecar.rules.frames import FrameMeaning, built_in_frames
@@ -52,12 +51,6 @@ class _Words(NamedTuple):
     what: str
     reason: str
     advice: str
-
-
-def reword(ledger: Ledger, key: str, incident: Incident) -> None:
-    """Gives a known incident the latest words. Its count, step and first sighting stay."""
-    fields = ("kind", "severity", "summary", "reason", "advice", "rank", "role", "details", "evidence")
-    ledger.revise(key, **{field: getattr(incident, field) for field in fields})
 
 
 def place(frame: Frame) -> str:

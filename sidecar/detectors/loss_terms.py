@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sidecar.detectors.base import Run
-from sidecar.detectors.episodes import Episodes
+from sidecar.detectors.base import Context
+from sidecar.detectors.nan_state import NanState
+from sidecar.job.steps import Step
 from sidecar.model import Incident, Severity
-from sidecar.observations import Reading
 from sidecar.parsing.names import Standing, standing_of
 
 KEY = "loss:term"
@@ -33,45 +33,46 @@ class _Totals:
     fell: bool = False
 
     def add(self, total: float) -> None:
-        self.count += total != self.last
+        if total != self.last:
+            self.count += 1
         self.fell |= total < self.first
         self.last = total
 
 
-def is_beside_a_total(reading: Reading, bad: list[str]) -> bool:
-    main = next(iter(reading.losses))
+def is_beside_a_total(step: Step, bad: list[str]) -> bool:
+    main = next(iter(step.losses))
     return standing_of(main) < Standing.AVERAGE and all(standing_of(name) == Standing.TERM for name in bad)
 
 
-class TermWatch:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._episodes = Episodes(run, KEY)
+class LossTerms:
+    def __init__(self, context: Context) -> None:
+        self._context, self._store = context, context.store
+        self._state = NanState(context, KEY)
         self._name = ""
         self._totals: _Totals | None = None
 
-    def bad(self, reading: Reading, name: str, describe: Callable[[], Incident]) -> None:
+    def add_bad(self, step: Step, name: str, describe: Callable[[], Incident]) -> None:
         def as_warning() -> Incident:
             return replace(describe(), severity=Severity.WARNING, reason=REASON, advice=ADVICE)
 
-        total = next(iter(reading.losses.values()))
+        total = next(iter(step.losses.values()))
         self._name, self._totals = name, self._totals or _Totals(total, total)
         self._totals.add(total)
-        self._episodes.bad(reading, self._run.tracker.position, as_warning)
+        self._state.add_bad(step, as_warning)
 
-    def good(self, reading: Reading) -> None:
-        if self._totals and self._name in reading.losses:
-            self._totals.add(next(iter(reading.losses.values())))
-            self._episodes.good(reading)
+    def add_good(self, step: Step) -> None:
+        if self._totals and self._name in step.losses:
+            self._totals.add(next(iter(step.losses.values())))
+            self._state.add_good(step)
 
     def finish(self) -> None:
-        self._episodes.finish()
-        totals = self._totals
-        if totals and self._run.ledger.is_open(KEY) and not (totals.fell and totals.count >= TOTALS_AS_PROOF):
-            self._run.ledger.revise(KEY, severity=Severity.CRITICAL, reason=UNPROVEN)
+        self._state.finish()
+        totals, known = self._totals, self._store.get(KEY)
+        if totals and known and not known.resolved and not (totals.fell and totals.count >= TOTALS_AS_PROOF):
+            self._store.put(KEY, replace(known, severity=Severity.CRITICAL, reason=UNPROVEN))
 
-    def give_way(self) -> None:
-        """The total has failed too, and its incident names the terms."""
-        if self._run.ledger.is_open(KEY):
-            self._run.ledger.withdraw(KEY)
-            self._episodes, self._totals = Episodes(self._run, KEY), None
+    def withdraw(self) -> None:
+        """Called when the total has failed too: its incident names the terms."""
+        if self._store.is_open(KEY):
+            self._store.withdraw(KEY)
+            self._state, self._totals = NanState(self._context, KEY), None

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from sidecar.detectors.docket import MAX_PENDING
-from sidecar.detectors.exit_status import explain_exit
+from sidecar.detectors.log_errors.detector import MAX_PENDING
 from sidecar.model import History, Kind, Severity
-from sidecar.observations import JobExit, LogEnd, Reading, SignalSeen
+from sidecar.observations import JobExit, LogEnd, Reading, SignalSeen, StopBegan
+from sidecar.observations.hardware import OomKills
 from tests.replay import Replay, scan
 
 OOM = 'Traceback (most recent call last):\n  File "train.py", line 9, in step\nRuntimeError: CUDA out of memory.'
@@ -128,9 +128,8 @@ def test_the_exit_status_alone_is_explained(job, code, name, kind):
 
 
 def test_a_kill_is_not_blamed_on_the_kernel_when_the_cgroup_rules_that_out(job):
-    run = job.engine.run
-    run.exit, run.oom_ruled_out = JobExit(code=137, signal="SIGKILL"), True
-    assert "not by the kernel" in explain_exit(run, None).summary
+    job.observe(OomKills(in_cgroup=0, on_host=0))
+    assert "not by the kernel" in job.exit(137, "SIGKILL").root_cause.summary
 
 
 def test_an_exit_code_adds_nothing_to_other_evidence(job):
@@ -168,7 +167,7 @@ def test_the_noise_of_our_own_stop_is_no_incident(job):
 
 def test_the_noise_of_our_own_stop_is_dropped_as_it_arrives(job):
     job.print("step 6 loss nan")
-    job.engine.run.stopping = True
+    job.observe(StopBegan(incident_id=1))
     job.observe(SignalSeen(number=signal.SIGTERM))
     job.print(f"{LOST}\nReceived 15 death signal, shutting down workers\n{UNCAUGHT}\nFatal Python error: Aborted")
     job.wait(3)
@@ -178,7 +177,7 @@ def test_the_noise_of_our_own_stop_is_dropped_as_it_arrives(job):
 def test_a_flood_is_still_counted_while_we_stop_the_job(job):
     line = "Loss.cu:250: block: [0,0,0], thread: [3,0,0] Assertion `t >= 0 && t < n_classes` failed."
     job.print(line)
-    job.engine.run.stopping = True
+    job.observe(StopBegan(incident_id=1))
     job.print(line)
     assert [(incident.kind, incident.count) for incident in job.report.incidents] == [(Kind.DEVICE_ASSERT, 2)]
 

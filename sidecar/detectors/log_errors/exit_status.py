@@ -1,27 +1,25 @@
 """Explains the job's exit status, and the signals that it was sent."""
 
-from sidecar.detectors.base import Run
+from sidecar.job.lifecycle import STOP_SIGNALS
+from sidecar.job.state import JobView
 from sidecar.model import Incident, Kind, Role, Severity
-from sidecar.observations import SIGNAL_BASE
+from sidecar.observations import KILLED, SIGNAL_BASE
 from sidecar.observations.errors import SPECIFIC, VAGUE, Finding
 from sidecar.parsing.errors.exit_codes import SHELL_CODES, STOP_ADVICE, Ending, decode_exit
 from sidecar.parsing.errors.finding import finding_from_incident
 
-SIGINT, SIGKILL, SIGTERM = 2, 9, 15
-STOP_SIGNALS = {SIGINT: "SIGINT (Ctrl-C)", SIGTERM: "SIGTERM"}
-KILLED = SIGNAL_BASE + SIGKILL
 
-
-def explain_exit(run: Run, stop_signal: int | None) -> Finding | None:
-    """`stop_signal` came from outside, and the job did not train on. None for a clean or unknown end."""
-    if not run.exit or not (run.exit.code or stop_signal):
+def explain_exit(job: JobView) -> Finding | None:
+    """The job's end as one more error message. None for a clean or unknown end that nobody asked for."""
+    ended, stop_signal = job.lifecycle.exit, job.lifecycle.stop_signal
+    if not ended or not (ended.code or stop_signal):
         return None
-    code, signal = run.exit.code or 0, run.exit.signal
+    code, signal = ended.code or 0, ended.signal
     ending = _ending(code, signal)
     if stop_signal and ending.kind is not Kind.SEGFAULT:
-        return _finding(_stopped(stop_signal, run.exit.code), code, SPECIFIC)
+        return _finding(_stopped(stop_signal, ended.code), code, SPECIFIC)
     summary, reason, advice = f"The job {ending.outcome}.", "Its exit status says so.", ending.advice
-    if ending.code == KILLED and run.oom_ruled_out:
+    if ending.code == KILLED and job.oom_ruled_out:
         summary = "The job was killed by SIGKILL, and not by the kernel's out-of-memory killer."
         reason = "Its cgroup counted no out-of-memory kill. A memory daemon, a scheduler or a person may have sent it."
         advice = "Look in the logs of systemd-oomd or earlyoom, and of the scheduler or kubelet, for who killed it."
@@ -64,5 +62,5 @@ def _stopped(stop_signal: int, code: int | None) -> Incident:
     )
 
 
-def _finding(incident: Incident, code: int, precedence: int) -> Finding:
-    return finding_from_incident(incident, rule="exit", exit_code=code, specificity=precedence)
+def _finding(incident: Incident, code: int, specificity: int) -> Finding:
+    return finding_from_incident(incident, rule="exit", exit_code=code, specificity=specificity)

@@ -1,0 +1,51 @@
+"""The latest that is known of the job's processor time, memory and GPUs."""
+
+from sidecar.model import GpuReading
+from sidecar.observations import Observation
+from sidecar.observations.hardware import Capacity, GpuSweep, OomKills, Xid
+from sidecar.observations.processes import ProcessSweep
+from sidecar.rules.xids import XIDS
+
+MAX_GPUS = 64
+MAX_XID_CODES = 64
+"""For each GPU, the known ones included."""
+OOM_AFTERMATH_SECONDS = 120
+"""How long after an out-of-memory kill the job may still die of it."""
+
+
+class Resources:
+    def __init__(self) -> None:
+        self.cpu_seconds: float | None = None
+        self.memory_bytes: int | None = None
+        self.memory_limit_bytes: int | None = None
+        self.gpus: tuple[GpuReading, ...] = ()
+        self.xid_counts: dict[str, dict[int, int]] = {}
+        self._oom_counters_read = False
+        self._oom_kill_at: float | None = None
+
+    def note(self, observation: Observation, now: float) -> None:
+        match observation:
+            case ProcessSweep():
+                self.cpu_seconds, self.memory_bytes = observation.cpu_seconds, observation.memory_bytes
+            case Capacity(resource="memory"):
+                self.memory_limit_bytes = observation.limit_bytes
+            case GpuSweep():
+                self.gpus = observation.gpus
+                for gpu in observation.gpus:
+                    if gpu.uuid not in self.xid_counts and len(self.xid_counts) < MAX_GPUS:
+                        self.xid_counts[gpu.uuid] = dict.fromkeys(sorted(XIDS), 0)
+            case Xid() if observation.uuid in self.xid_counts:
+                counts = self.xid_counts[observation.uuid]
+                if observation.code in counts or len(counts) < MAX_XID_CODES:
+                    counts[observation.code] = counts.get(observation.code, 0) + observation.count
+            case OomKills():
+                self._oom_counters_read = observation.in_cgroup is not None or observation.on_host is not None
+                # A kill anywhere on the host counts: the job may have started its trainer in another cgroup.
+                if observation.in_cgroup or observation.on_host:
+                    self._oom_kill_at = now
+
+    def rules_out_oom_kill(self, now: float, last_progress_at: float | None) -> bool:
+        """True if the kernel's kill counters could be read, and rose neither lately nor since the last step."""
+        if self._oom_kill_at is None:
+            return self._oom_counters_read
+        return self._oom_counters_read and self._oom_kill_at < min(now - OOM_AFTERMATH_SECONDS, last_progress_at or 0)

@@ -1,0 +1,140 @@
+"""All that is known about the job, and the read-only view of it that detectors get."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Protocol
+
+from sidecar.job.lifecycle import Lifecycle, LifecycleTracker
+from sidecar.job.resources import Resources
+from sidecar.job.steps import Step, StepTracker
+from sidecar.model import STALL_KINDS, Incident, Progress
+from sidecar.observations import CatchingUp, JobExit, Observation, OutputBlocked, Reading, SourceStatus
+
+
+class JobView(Protocol):
+    """What a detector may know. It already takes in the observation that the detector is handed."""
+
+    @property
+    def live(self) -> bool: ...
+
+    @property
+    def started_at(self) -> float: ...
+
+    @property
+    def now(self) -> float:
+        """Unix seconds that never go back. The time jumps over a suspension, and stands still under `scan`."""
+
+    @property
+    def lifecycle(self) -> Lifecycle: ...
+
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def steps_total(self) -> int | None:
+        """Training steps so far. It never goes back."""
+
+    def at_current_step(self, reading: Reading) -> Step:
+        """Places a line that tells of no progress itself, such as a notice of an overflow."""
+
+    @property
+    def last_progress_at(self) -> float | None: ...
+
+    @property
+    def catching_up(self) -> bool:
+        """A source is still reading what was written before we came."""
+
+    @property
+    def output_blocked(self) -> bool:
+        """The user's terminal or pipe is not taking the job's output."""
+
+    @property
+    def sources_up(self) -> Mapping[str, bool]: ...
+
+    @property
+    def oom_ruled_out(self) -> bool:
+        """The kernel counts out-of-memory kills, and has counted none lately."""
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        """All detectors' incidents as they stood before this observation, so that their order does not matter."""
+
+    @property
+    def stalled(self) -> bool:
+        """A stall is critical."""
+
+
+class JobState:
+    """Takes each observation before the detectors do. Only the engine changes it."""
+
+    def __init__(self, *, started_at: float, live: bool) -> None:
+        self.started_at = self.now = started_at
+        self.live = live
+        self.steps = StepTracker()
+        self.resources = Resources()
+        self.ended_at: datetime | None = None
+        self.output_blocked = False
+        self.sources_up: dict[str, bool] = {}
+        self.incidents: tuple[Incident, ...] = ()
+        self._lifecycle = LifecycleTracker(live=live)
+        self._catching_up: set[str] = set()
+
+    def set_time(self, now: float) -> None:
+        self.now = max(self.now, now)
+
+    def tick(self) -> None:
+        self._lifecycle.tick(self.now)
+
+    def timestamp(self) -> datetime | None:
+        return datetime.fromtimestamp(int(self.now), UTC) if self.live else None
+
+    def resolve(self, reading: Reading) -> Step:
+        step = self.steps.resolve(reading, self.now)
+        self._lifecycle.note_step(step, self.now, is_last=self.steps.at_last_step)
+        return step
+
+    def note(self, observation: Observation) -> None:
+        self._lifecycle.note(observation, self.now)
+        self.resources.note(observation, self.now)
+        match observation:
+            case SourceStatus():
+                self.sources_up[observation.source] = observation.up
+            case CatchingUp(catching_up=True):
+                self._catching_up.add(observation.source)
+            case CatchingUp():
+                self._catching_up.discard(observation.source)
+            case OutputBlocked():
+                self.output_blocked = observation.blocked
+            case JobExit():
+                self.ended_at = self.timestamp()
+
+    @property
+    def lifecycle(self) -> Lifecycle:
+        return self._lifecycle.current
+
+    @property
+    def progress(self) -> Progress:
+        return self.steps.progress
+
+    @property
+    def steps_total(self) -> int | None:
+        return self.steps.steps_total
+
+    def at_current_step(self, reading: Reading) -> Step:
+        return self.steps.at_current_step(reading)
+
+    @property
+    def last_progress_at(self) -> float | None:
+        return self.steps.last_progress_at
+
+    @property
+    def catching_up(self) -> bool:
+        return bool(self._catching_up)
+
+    @property
+    def oom_ruled_out(self) -> bool:
+        return self.resources.rules_out_oom_kill(self.now, self.last_progress_at)
+
+    @property
+    def stalled(self) -> bool:
+        return any(incident.failing and incident.kind in STALL_KINDS for incident in self.incidents)
