@@ -177,6 +177,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         "KEY=VALUE", "A label for sidecar_run_info and alerts.", _label, r"\s*,\s*(?=\w+=)")] = ()
     state_dir: Annotated[str | None, Option(
         "DIR", "Where runs are recorded. Default: sidecar in the XDG state folder.", _path)] = None
+    debug: Annotated[bool, _flag(
+        "Print the tool's own log, from level DEBUG, on standard error.")] = False
 
     log: Annotated[tuple[str, ...], Option(
         "PATH", "A log to follow: a file, folder or glob, which need not exist yet.", _path, _PATHS)] = ()
@@ -195,7 +197,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         "HOST:PORT", f"Serve /metrics, /status, /healthz and a page here, or off. Default: {DEFAULT_HOST}:"
         f"{DEFAULT_PORT} or the next free port.", _listen)] = None
     expose_status: Annotated[bool, _flag(
-        "Serve /status and the page, which hold log text, beyond loopback.")] = False
+        "Serve /status and the page, which hold log text, to other users and beyond loopback.")] = False
     report: Annotated[str | None, Option(
         "FILE", "Write the final report there as JSON.", _output_file)] = None
     webhook: Annotated[tuple[str, ...], Option(

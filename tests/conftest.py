@@ -1,4 +1,7 @@
+import logging
 import os
+import sys
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,3 +28,14 @@ def lab(tmp_path):
 def receiver():
     with Receiver() as receiver:
         yield receiver
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_log(monkeypatch):
+    """A test that sets up the tool's log must not leave it writing to that test's folder."""
+    logger = logging.getLogger("sidecar")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
+    yield
+    logger.setLevel(logging.NOTSET)

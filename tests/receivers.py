@@ -36,6 +36,7 @@ class Receiver(_Serving, ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.url = f"http://{self.address}"
         self.answers, self.status, self.location = [], 200, None
+        self.retry_after = None
         self.requests, self.accepted = [], []
 
     def bodies(self):
@@ -55,6 +56,8 @@ class _Http(BaseHTTPRequestHandler):
         self.send_response(status)
         if server.location:
             self.send_header("Location", server.location)
+        if server.retry_after:
+            self.send_header("Retry-After", server.retry_after)
         self.end_headers()
         self.wfile.write(b"ok")
 

@@ -1,6 +1,7 @@
 """Turns the declared settings into a command's options, and checks what they name."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,6 +10,9 @@ import typer
 
 from sidecar.model import UserError
 from sidecar.settings import OPTIONS, Settings, flag_of, read_settings
+
+# Without a handler, `logging` would print our warnings on standard error. monitor/log.py sets up the real ones.
+logging.getLogger("sidecar").addHandler(logging.NullHandler())
 
 ConfigOption = Annotated[
     str | None,

@@ -11,6 +11,7 @@ import typer
 from sidecar.cli.options import with_settings
 from sidecar.cli.showing import HtmlOption, JsonOption, show
 from sidecar.engine import Engine, Identity
+from sidecar.monitor.log import print_log
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation
 from sidecar.settings import Settings
@@ -19,7 +20,7 @@ from sidecar.sources.saved import SavedRun
 PROGRESS_BAR_AFTER_SECONDS = 0.5
 
 
-@with_settings("name", "rules")
+@with_settings("name", "rules", "debug")
 def scan(
     paths: Annotated[list[str], typer.Argument(metavar="PATH", help="Files, run folders, or - for standard input.")],
     settings: Settings,
@@ -33,6 +34,7 @@ def scan(
     saved = SavedRun(paths)
     identity = Identity(settings.name or _name_of(paths))
     engine = Engine(identity, load_signatures(settings.rule_paths), keep_history=html is not None)
+    print_log(engine.redactor.text, debug=settings.debug)
     for observation in _with_progress_bar(saved) if sys.stderr.isatty() else saved.observations():
         engine.observe(observation)
     engine.finish()

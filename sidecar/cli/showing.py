@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from sidecar.model import History, Report, UserError
-from sidecar.outputs.report_file import report_json
 from sidecar.render.style import Style
-from sidecar.render.verdict import verdict
+from sidecar.render.verdict import report_json, verdict
 from sidecar.system.files import write_whole
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON instead of the verdict.")]

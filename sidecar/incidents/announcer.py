@@ -1,15 +1,13 @@
 """Turns snapshots into the few announcements that a person wants: one for each cause, and one when it is over."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.incidents.causes import is_specific
-from sidecar.incidents.policy import is_advisory, is_cause
-from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
+from sidecar.model import WARNING_ONLY_KINDS, Change, Incident, Kind, Report, Severity, Snapshot
 
 # Print order is not causal order: a failure waits this long for its cause, and a vague one or a warning longer.
 SETTLE_SECONDS = 2
@@ -22,97 +20,136 @@ FORGET_FLAPS_SECONDS = 6 * 3600
 Topic = tuple[Kind, Severity]
 
 
+def changes_between(before: Sequence[Incident], after: Sequence[Incident]) -> list[Change]:
+    """The incidents that opened, escalated or resolved from one report to the next."""
+    earlier = {incident.id: incident for incident in before}
+    changes = []
+    for incident in after:
+        known = earlier.pop(incident.id, None)
+        was_open = known is not None and not known.resolved
+        if known is None or (known.resolved and not incident.resolved):
+            changes.append(Change("opened", incident))
+            was_open = True
+        elif incident.failing and (known.severity is Severity.WARNING or known.kind is not incident.kind):
+            changes.append(Change("escalated", incident))
+        if was_open and incident.resolved:
+            changes.append(Change("resolved", incident))
+    return changes
+
+
+def is_cause(incident: Incident) -> bool:
+    """A failure in its own right. Being stopped from outside is somebody's decision, and no news."""
+    critical = incident.severity is Severity.CRITICAL
+    return critical and incident.caused_by is None and incident.kind is not Kind.TERMINATED
+
+
+def is_advisory(incident: Incident) -> bool:
+    """An open warning of trouble ahead, as opposed to a logged error that the job may well have caught."""
+    if incident.severity is not Severity.WARNING or incident.resolved:
+        return False
+    return incident.kind in WARNING_ONLY_KINDS or not incident.from_log
+
+
 class Announcement(NamedTuple):
     event: Literal["opened", "resolved"]
     incident: Incident
 
 
-@dataclass
-class _Story:
+class _TopicStatus(Struct):
     incident: Incident
     """As last seen."""
     since: float
     over_since: float | None = None
 
 
+class AnnouncerState(Struct, frozen=True):
+    """The announcer's tables, in a form that JSON can hold."""
+
+    waiting: list[tuple[Topic, _TopicStatus]]
+    told: list[tuple[Topic, _TopicStatus]]
+    recoveries: list[tuple[Topic, tuple[int, float]]]
+
+
 class Announcer:
-    """Its tables have at most one entry for each topic. It takes the time from the snapshots."""
+    """Follows each topic from waiting, through announced, to resolved.
+
+    A new topic waits a few seconds, and is dropped if by then it has proved a consequence or a passing warning.
+    Otherwise it is announced, and stays so while any incident of that topic is open. Its recovery is announced once
+    it has lasted long enough. The time is taken from the snapshots.
+    """
 
     def __init__(self) -> None:
-        self._started = False
-        self._waiting: dict[Topic, _Story] = {}
-        self._told: dict[Topic, _Story] = {}
+        self._waiting: dict[Topic, _TopicStatus] = {}
+        self._told: dict[Topic, _TopicStatus] = {}
         self._recoveries: dict[Topic, tuple[int, float]] = {}
         """How many were announced, and when the last was."""
 
+    def state(self) -> AnnouncerState:
+        return AnnouncerState(list(self._waiting.items()), list(self._told.items()), list(self._recoveries.items()))
+
+    def restore(self, state: AnnouncerState, report: Report) -> None:
+        """Carries on from an earlier monitor. An incident that the record has lost must not pass for recovered."""
+        newest = max((incident.id for incident in report.incidents), default=0)
+        self._told = {topic: status for topic, status in state.told if status.incident.id <= newest}
+        self._waiting, self._recoveries = dict(state.waiting), dict(state.recoveries)
+
     def standing(self) -> dict[Topic, Incident]:
         """What was announced as open and not yet as resolved."""
-        return {topic: story.incident for topic, story in self._told.items()}
+        return {topic: status.incident for topic, status in self._told.items()}
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change] = (), *, final: bool = False) -> list[Announcement]:
         """Once the job or the watch has ended, nothing is held back any longer."""
         report, now = snapshot.report, snapshot.now
         final = final or report.state in ("exited", "stopped")
-        if not self._started:
-            self._inherit(snapshot, changes)
-        for topic, story in self._told.items():
-            self._follow(topic, story, snapshot)
+        for topic, status in self._told.items():
+            self._follow(topic, status, snapshot)
         # A failure that was told and has since been given another kind is still the same news.
-        told_of = self._told.keys() | {(s.incident.kind, severity) for (_, severity), s in self._told.items()}
+        announced = self._told.keys() | {(told.incident.kind, severity) for (_, severity), told in self._told.items()}
         passing = [] if report.root_cause else [c.incident for c in changes if c.event == "opened"]
         for incident in (*_newsworthy(report), *filter(is_cause, passing)):
-            if _topic(incident) not in told_of:
-                self._waiting.setdefault(_topic(incident), _Story(incident, now))
+            if _topic(incident) not in announced:
+                self._waiting.setdefault(_topic(incident), _TopicStatus(incident, now))
         return [*self._openings(snapshot, final), *self._resolutions(now, final)]
 
-    def _inherit(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        """What is open from the start without a change was announced by the monitor before this one, given time."""
-        self._started = True
-        changed = {change.incident.id for change in changes}
-        for incident in _newsworthy(snapshot.report):
-            age = snapshot.now - incident.first_seen.timestamp() if incident.first_seen else math.inf
-            if incident.id not in changed and age >= _settle_seconds(incident):
-                self._told.setdefault(_topic(incident), _Story(incident, snapshot.now))
-
-    def _follow(self, topic: Topic, story: _Story, snapshot: Snapshot) -> None:
+    def _follow(self, topic: Topic, status: _TopicStatus, snapshot: Snapshot) -> None:
         report = snapshot.report
-        same = next((incident for incident in report.incidents if incident.id == story.incident.id), None)
-        heirs = [incident for incident in report.incidents if _topic(incident) == topic and not incident.resolved]
+        same = next((incident for incident in report.incidents if incident.id == status.incident.id), None)
+        others = [incident for incident in report.incidents if _topic(incident) == topic and not incident.resolved]
         if same and not same.resolved and (same.failing or topic[1] is Severity.WARNING):
-            story.incident, story.over_since = same, None
-        elif heirs:
-            story.incident, story.over_since = heirs[0], None
+            status.incident, status.over_since = same, None
+        elif others:
+            status.incident, status.over_since = others[0], None
         # To be merged into a failure, or overtaken by one, is no recovery.
         elif not (report.root_cause and (same is None or topic[1] is Severity.WARNING)):
-            story.incident = same or story.incident
-            story.over_since = story.over_since or snapshot.now
+            status.incident = same or status.incident
+            status.over_since = status.over_since or snapshot.now
 
     def _openings(self, snapshot: Snapshot, final: bool) -> list[Announcement]:
         incidents = {incident.id: incident for incident in snapshot.report.incidents}
         news = []
-        for topic, story in list(self._waiting.items()):
-            incident = incidents.get(story.incident.id)
+        for topic, status in list(self._waiting.items()):
+            incident = incidents.get(status.incident.id)
             if not incident or _topic(incident) != topic or not (is_cause(incident) or is_advisory(incident)):
                 del self._waiting[topic]
-            elif (final and is_cause(incident)) or snapshot.now - story.since >= _settle_seconds(incident):
+            elif (final and is_cause(incident)) or snapshot.now - status.since >= _settle_seconds(incident):
                 # A warning that became this failure lives on in it.
                 self._told = {other: told for other, told in self._told.items() if told.incident.id != incident.id}
                 self._told[topic] = self._waiting.pop(topic)
                 news.append(Announcement("opened", replace(incident, resolved=False, resolved_at=None)))
-                self._follow(topic, story, snapshot)
+                self._follow(topic, status, snapshot)
         return news
 
     def _resolutions(self, now: float, final: bool) -> list[Announcement]:
         news = []
-        for topic, story in list(self._told.items()):
+        for topic, status in list(self._told.items()):
             count, last = self._recoveries.get(topic, (0, now))
-            if story.since - last > FORGET_FLAPS_SECONDS:
+            if status.since - last > FORGET_FLAPS_SECONDS:
                 count = 0
             calm = 0 if final else CALM_SECONDS[min(count, len(CALM_SECONDS) - 1)]
-            if story.over_since is not None and now - story.over_since >= calm:
+            if status.over_since is not None and now - status.over_since >= calm:
                 del self._told[topic]
                 self._recoveries[topic] = count + 1, now
-                news.append(Announcement("resolved", replace(story.incident, resolved=True)))
+                news.append(Announcement("resolved", replace(status.incident, resolved=True)))
         return news
 
 

@@ -83,7 +83,15 @@ class Monitor:
         self.engine.redactor.learn_urls(settings.urls)
         if restarted:
             self._carry_on(plan)
-        self._publisher = Publisher(plan, self.engine.snapshot(), self._history, self.engine.guard, say)
+        self._publisher = Publisher(
+            plan,
+            self.engine.snapshot(),
+            self._history,
+            self.engine.guard,
+            say,
+            redact=self.engine.redactor.text,
+            restarted=restarted,
+        )
         self._processes: ProcessSource | None = None
         self._pollers: list[Poller] = []
         self.stopper = Stopper(settings, tree, self._publisher.remark)

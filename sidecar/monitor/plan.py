@@ -3,12 +3,12 @@
 import json
 import os
 import re
-import time
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
 
+from sidecar.record.archive import new_run_id
 from sidecar.render.style import Style
 from sidecar.settings import Settings
 from sidecar.text import from_system
@@ -37,9 +37,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 def make_plan(settings: Settings, command: Sequence[str], style: Style, fallback_name: str = "job") -> Plan:
     name = settings.name or _scheduler_name(os.environ) or _script_name(command) or fallback_name
-    name = from_system(name)
-    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
-    return Plan(settings=settings, name=name, run_id=run_id, command=tuple(command), style=style)
+    return Plan(settings=settings, name=from_system(name), run_id=new_run_id(), command=tuple(command), style=style)
 
 
 def _scheduler_name(environment: Mapping[str, str]) -> str | None:

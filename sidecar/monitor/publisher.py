@@ -1,12 +1,15 @@
 """Hands snapshots to the outputs, and sees the last one delivered."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 
+from sidecar import __version__
 from sidecar.guard import Guard
-from sidecar.incidents.changes import changes_between
+from sidecar.incidents.announcer import changes_between
 from sidecar.model import History, Incident, Snapshot
+from sidecar.monitor.log import start_log
 from sidecar.monitor.plan import Plan
 from sidecar.outputs.base import Output
 from sidecar.outputs.notices import Notices
@@ -14,25 +17,47 @@ from sidecar.outputs.record import Record
 from sidecar.outputs.registry import destinations
 from sidecar.outputs.server import Server
 from sidecar.record.archive import run_folder
-from sidecar.render.verdict import remark, verdict
+from sidecar.render.verdict import headline, remark, verdict
 
 DELIVERY_SECONDS = 10.0
 HURRIED_DELIVERY_SECONDS = 1.0
 MAX_COMPLAINTS = 20
 
+log = logging.getLogger(__name__)
+
 
 class Publisher:
+    """Owns the outputs and the tool's log. Works out what changed between snapshots, and tells each output.
+
+    Each call to an output is guarded, and each problem that an output has is told to the user once.
+    """
+
     def __init__(
-        self, plan: Plan, first: Snapshot, history: Callable[[], History], guard: Guard, say: Callable[[str], None]
+        self,
+        plan: Plan,
+        first: Snapshot,
+        history: Callable[[], History],
+        guard: Guard,
+        say: Callable[[str], None],
+        *,
+        redact: Callable[[str], str],
+        restarted: bool = False,
     ) -> None:
-        """The incidents in `first` are an earlier monitor's, and have been announced."""
+        """If `restarted`, the incidents in `first` are an earlier monitor's."""
         settings = plan.settings
         self._plan, self._guard, self._say = plan, guard, say
         self._announced = first.report.incidents
         self._was_catching_up = False
         self._complaints: set[str] = set()
-        self._record = Record(run_folder(settings.state_folder, plan.run_id), history)
-        self._outputs: list[Output] = [self._record, Notices(say, plan.style), *destinations(settings)]
+        folder = run_folder(settings.state_folder, plan.run_id)
+        self._record = Record(folder, history)
+        start_log(redact, self._record, say if settings.debug else None)
+        log.info("sidecar %s %s %s, run %s", __version__, "resumes" if restarted else "watches", plan.name, plan.run_id)
+        self._outputs: list[Output] = [self._record, Notices(say, plan.style), *destinations(settings, folder)]
+        log.debug("Outputs: %s", ", ".join(type(output).__name__ for output in self._outputs))
+        if restarted:
+            for output in self._outputs:
+                guard.call(type(output).__name__, output.resume, first.report)
         self._server = None
         if settings.listen != "off":
             self._server = Server(settings.listen, settings.expose_status, history, first)
@@ -53,12 +78,18 @@ class Publisher:
             self._announced = _with_the_past(self._announced, snapshot.report.incidents)
         changes = changes_between(self._announced, snapshot.report.incidents)
         self._announced = snapshot.report.incidents
+        for change in changes:
+            found = change.incident
+            log.info("Incident %d %s: %s %s: %s", found.id, change.event, found.severity, found.kind, found.summary)
         for output in self._outputs:
             self._guard.call(type(output).__name__, output.update, snapshot, changes)
         self._complain()
 
     def finish(self, snapshot: Snapshot) -> None:
         self.publish(snapshot)
+        log.info("Verdict: %s", headline(snapshot.report))
+        for spot in snapshot.report.blind_spots:
+            log.info("Not seen (%s): %s", spot.code, spot.message)
         for output in self._all():
             self._guard.call(type(output).__name__, output.finish, snapshot)
         _wait_while(self._record.pending, 0.5)
@@ -71,6 +102,8 @@ class Publisher:
         _wait_while(self._pending, min(HURRIED_DELIVERY_SECONDS, began + DELIVERY_SECONDS - time.monotonic()))
         self._complain()
         if self._pending():
+            log.warning("Gave up waiting for a receiver or a disk")
+            _wait_while(self._record.pending, 0.1)
             self.remark("Gave up waiting for a receiver or a disk: not everything was delivered.")
         if failed and linger and server and server.scrapers.expected(time.monotonic()) and not hurry.is_set():
             self.remark(f"Waiting up to {linger:g} s for Prometheus to scrape the failure. Ctrl-C skips that.")

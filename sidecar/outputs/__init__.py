@@ -1,1 +1,1 @@
-"""All writing: one file for each destination, each reading an immutable snapshot."""
+"""Where results go: one file for each destination, each reading an immutable snapshot."""

@@ -1,17 +1,20 @@
 """`--alertmanager`: alerts through API v2, named and labelled like those of the shipped Prometheus rules."""
 
+import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.incidents.announcer import Announcer, Topic
+from sidecar.incidents.announcer import Announcer, AnnouncerState, Topic
 from sidecar.incidents.causes import PEER_KINDS
 from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
-from sidecar.outputs.delivery import Courier, Delivered, Send
+from sidecar.outputs.base import QueuedOutput
 from sidecar.outputs.endpoint import Endpoint
+from sidecar.outputs.outbox import OutboxFile
 from sidecar.render.message import evidence_lines, inert
 from sidecar.render.metrics import identity
 
@@ -25,6 +28,8 @@ PEER_LEASE = timedelta(hours=3)
 REPEAT_ENDS_FOR = timedelta(minutes=15)
 TEST_LEASE = timedelta(minutes=5)
 
+log = logging.getLogger(__name__)
+
 
 class Alert(msgspec.Struct, frozen=True, rename="camel"):
     labels: dict[str, str]
@@ -37,55 +42,88 @@ def alert_name(kind: Kind, severity: Severity) -> str:
     return "Training" + (kind if severity is Severity.CRITICAL else severity).title().replace("_", "")
 
 
-class Alertmanager(Delivered):
-    """Each post holds the whole state, so only the latest needs to arrive."""
+class _SavedAlerts(msgspec.Struct, frozen=True):
+    announcer: AnnouncerState
+    ended: list[tuple[Topic, Alert]]
 
-    def __init__(self, url: str) -> None:
+
+class Alertmanager(QueuedOutput):
+    """Posts the alerts that are firing and those that ended lately, on each change and at intervals.
+
+    Each post holds the whole state, so only the latest needs to arrive, and a repeat notifies nobody.
+    """
+
+    def __init__(self, url: str, outbox: Path | None = None) -> None:
         self._endpoint = Endpoint(url)
+        super().__init__(f"the Alertmanager at {self._endpoint.origin}", latest_only=True)
+        self._outbox = OutboxFile(outbox, _SavedAlerts)
         self._announcer = Announcer()
         self._firing: dict[Topic, Alert] = {}
         self._ended: dict[Topic, Alert] = {}
         self._due = 0.0
-        self._courier = Courier(f"the Alertmanager at {self._endpoint.origin}", latest_only=True)
-        super().__init__(self._courier)
+        self._delivered: tuple[list[str], list[str]] = [], []
+
+    def resume(self, report: Report) -> None:
+        if saved := self._outbox.load():
+            self._announcer.restore(saved.announcer, report)
+            self._ended = dict(saved.ended)
+            now = datetime.now(UTC)
+            self._firing = {topic: _alert(topic, incident, report, now) for topic, incident in self._standing(report)}
+            self._submit()
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        self._announcer.update(snapshot, changes)
-        if snapshot.now >= self._due or self._standing(snapshot.report).keys() != self._firing.keys():
-            self._post_state(snapshot)
+        announcements = self._announcer.update(snapshot, changes)
+        changed = dict(self._standing(snapshot.report)).keys() != self._firing.keys()
+        if changed or snapshot.now >= self._due:
+            self._refresh(snapshot)
+        if changed or announcements or changes:
+            self._save()
 
     def finish(self, snapshot: Snapshot) -> None:
         self._announcer.update(snapshot, final=True)
-        self._post_state(snapshot)
+        self._refresh(snapshot)
         super().finish(snapshot)
 
-    def trials(self, text: str, snapshot: Snapshot) -> list[tuple[str, Send]]:
-        """It is critical, so that it takes the route of a real failure."""
+    def pending(self) -> bool:
+        return super().pending() or self._outbox.pending()
+
+    def send_test(self, text: str, snapshot: Snapshot) -> None:
+        """The test alert is critical, so that it takes the route of a real failure."""
         now = datetime.fromtimestamp(snapshot.now, UTC)
         labels = {**identity(snapshot.report), "alertname": "SidecarTest", "severity": Severity.CRITICAL}
-        return [(self._courier.name, self._post([Alert(labels, {"summary": inert(text)}, now, now + TEST_LEASE)]))]
+        self._post([Alert(labels, {"summary": inert(text)}, now, now + TEST_LEASE)], [])
 
-    def _standing(self, report: Report) -> dict[Topic, Incident]:
+    def _standing(self, report: Report) -> list[tuple[Topic, Incident]]:
         """A warning lasts only while there is a job to warn about."""
         over, standing = report.state in ("exited", "stopped"), self._announcer.standing()
-        return {topic: incident for topic, incident in standing.items() if Severity.CRITICAL in topic or not over}
+        return [(topic, incident) for topic, incident in standing.items() if Severity.CRITICAL in topic or not over]
 
-    def _post_state(self, snapshot: Snapshot) -> None:
+    def _refresh(self, snapshot: Snapshot) -> None:
         now, report = datetime.fromtimestamp(snapshot.now, UTC), snapshot.report
-        firing = {topic: _alert(topic, incident, report, now) for topic, incident in self._standing(report).items()}
+        firing = {topic: _alert(topic, incident, report, now) for topic, incident in self._standing(report)}
         ended = self._ended | {topic: replace(alert, ends_at=now) for topic, alert in self._firing.items()}
         self._firing, self._due = firing, snapshot.now + RESEND_SECONDS
         self._ended = {
             topic: alert
             for topic, alert in ended.items()
-            if topic not in firing and (now - alert.ends_at < REPEAT_ENDS_FOR or self.pending())
+            if topic not in firing and (now - alert.ends_at < REPEAT_ENDS_FOR or self._queue.pending())
         }
-        if alerts := [*self._firing.values(), *self._ended.values()]:
-            self._courier.submit(self._post(alerts))
+        self._submit()
 
-    def _post(self, alerts: list[Alert]) -> Send:
-        headers = {"Content-Type": "application/json"}
-        return partial(self._endpoint.send, msgspec.json.encode(alerts), headers, path="/api/v2/alerts")
+    def _save(self) -> None:
+        self._outbox.save(_SavedAlerts(self._announcer.state(), list(self._ended.items())))
+
+    def _submit(self) -> None:
+        if self._firing or self._ended:
+            self._queue.submit(partial(self._post, list(self._firing.values()), list(self._ended.values())))
+
+    def _post(self, firing: list[Alert], ended: list[Alert]) -> None:
+        body = msgspec.json.encode(firing + ended)
+        self._endpoint.send(body, {"Content-Type": "application/json"}, path="/api/v2/alerts")
+        names = [alert.labels["alertname"] for alert in firing], [alert.labels["alertname"] for alert in ended]
+        if names != self._delivered:
+            self._delivered = names
+            log.info("Delivered to %s: firing %s, ended %s", self.name, *names)
 
 
 def _alert(topic: Topic, incident: Incident, report: Report, now: datetime) -> Alert:

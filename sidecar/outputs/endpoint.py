@@ -1,15 +1,19 @@
 """An HTTP receiver whose URL may hold secrets."""
 
 import base64
+import calendar
+import email.utils
 import http.client
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
+from email.message import Message
 from http import HTTPStatus
 from urllib.parse import quote, unquote_to_bytes, urlsplit, urlunsplit
 
 from sidecar import __version__
-from sidecar.outputs.delivery import DeliveryError, Rejected
+from sidecar.outputs.retry import DeliveryError, RejectedError
 
 TIMEOUT_SECONDS = 10
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -25,6 +29,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Endpoint:
+    """Sends single requests. Its errors name the receiver's origin at most, never the rest of the URL."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         credentials, _, address = parts.netloc.rpartition("@")
@@ -48,19 +54,36 @@ class Endpoint:
             urllib.request.build_opener(proxies, _NoRedirects).open(request, timeout=TIMEOUT_SECONDS).close()
         except urllib.error.HTTPError as answer:
             answer.close()
-            raise _refusal(answer.code) from None
+            raise refusal(answer.code, answer.headers) from None
         except urllib.error.URLError as error:
             raise _unreachable(error.reason) from None
         except OSError as error:
             raise _unreachable(error) from None
 
 
-def _refusal(status: int) -> DeliveryError:
-    """The receiver's own words are left out: error pages often quote the request."""
+def refusal(status: int, headers: Message | Mapping[str, str]) -> DeliveryError:
+    """The error for an answer other than 2xx. The receiver's own words are left out: they often quote the request."""
     words = f"it answered {status} {http.client.responses.get(status, '')}".rstrip()
     if HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
-        return DeliveryError(f"{words}, and redirects are not followed; give the final URL")
-    return Rejected(words) if status in BAD_CONTENT else DeliveryError(words)
+        words += ", and redirects are not followed; give the final URL"
+    error = RejectedError if status in BAD_CONTENT else DeliveryError
+    return error(words, _retry_after(headers.get("Retry-After", "").strip(), headers.get("Date", "")))
+
+
+def _retry_after(value: str, receivers_date: str) -> float:
+    """The header in seconds. A date is measured from the receiver's own, since its clock may differ from ours."""
+    if value.isdecimal():
+        return float(value)
+    if (until := _http_date(value)) is None:
+        return 0.0
+    return max(0.0, until - (_http_date(receivers_date) or time.time()))
+
+
+def _http_date(text: str) -> float | None:
+    try:
+        return calendar.timegm(email.utils.parsedate_to_datetime(text).utctimetuple())
+    except (ValueError, OverflowError):
+        return None
 
 
 def _unreachable(reason: object) -> DeliveryError:

@@ -1,35 +1,46 @@
 """`--notify`: messages to chat, mail and pagers through Apprise, which is loaded only when there is one to send."""
 
+import functools
 import re
 import threading
 from collections.abc import Sequence
-from functools import partial
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
-from sidecar.incidents.announcer import Announcement, Announcer
-from sidecar.model import Change, Report, Severity, Snapshot, UserError
-from sidecar.outputs.delivery import Courier, Delivered, DeliveryError, Rejected, Send
-from sidecar.outputs.endpoint import BAD_CONTENT
-from sidecar.render import message
+from sidecar.incidents.announcer import Announcement
+from sidecar.model import Severity, Snapshot, UserError
+from sidecar.outputs.endpoint import refusal
+from sidecar.outputs.outbox import MessageOutput, QueuedMessage
+from sidecar.outputs.retry import DeliveryError
+from sidecar.render.message import MAX_TITLE_CHARS, body, inert, title
 
 # These wake someone for any message at all, so they get neither warnings nor recoveries.
 PAGER_SCHEMES = frozenset(
     {
+        "betterstack",
+        "firehydrant",
         "goalert",
-        "goalerts",
+        "ilert",
         "incidentio",
+        "jira",
+        "lfg",
         "opsgenie",
         "pagerduty",
         "pagertree",
         "signl4",
         "spike",
         "splunk",
+        "squadcast",
         "victorops",
+        "xmatters",
     }
 )
 MIN_BODY_CHARS = 80
 
 _loading = threading.Lock()
+_responses: ContextVar[list[Any]] = ContextVar("responses")
+"""The HTTP responses to the message that is being sent."""
 
 
 def check_notify_urls(urls: Sequence[str]) -> None:
@@ -41,32 +52,26 @@ def check_notify_urls(urls: Sequence[str]) -> None:
         )
 
 
-class Notifier(Delivered):
-    """Each URL has its own queue: a dead service neither delays the others nor makes them repeat."""
+class Notifier(MessageOutput):
+    """One Apprise URL. `number` is its place among the user's, by which errors name it."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        self._announcer = Announcer()
-        self._targets = [(url, Courier(_name(number, url))) for number, url in enumerate(urls, 1)]
-        super().__init__(*(courier for _, courier in self._targets))
+    def __init__(self, url: str, outbox: Path | None = None, number: int = 1) -> None:
+        super().__init__(_name(number, url), outbox)
+        self._url = url
 
-    def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        self._submit(self._announcer.update(snapshot, changes), snapshot.report)
+    def send(self, message: QueuedMessage) -> bool:
+        if (news := message.news) is None:
+            return False
+        service, tone = _service(self._url), _tone(news)
+        if tone != "failure" and not PAGER_SCHEMES.isdisjoint(service.schemas()):
+            return False
+        heading = title(news, message.report)
+        room = max(MIN_BODY_CHARS, service.body_maxlen - len(f"{heading}\r\n"))
+        _notify(service, heading, body(news, message.report, room), tone)
+        return True
 
-    def finish(self, snapshot: Snapshot) -> None:
-        self._submit(self._announcer.update(snapshot, final=True), snapshot.report)
-        super().finish(snapshot)
-
-    def trials(self, text: str, snapshot: Snapshot) -> list[tuple[str, Send]]:
-        title = message.inert(f"Test: {snapshot.report.run}", message.MAX_TITLE_CHARS)
-        return [
-            (courier.name, partial(_send, _service(url), title, message.inert(text), "info"))
-            for url, courier in self._targets
-        ]
-
-    def _submit(self, announcements: list[Announcement], report: Report) -> None:
-        for news in announcements:
-            for url, courier in self._targets:
-                courier.submit(partial(_announce, url, news, report))
+    def send_test(self, text: str, snapshot: Snapshot) -> None:
+        _notify(_service(self._url), inert(f"Test: {snapshot.report.run}", MAX_TITLE_CHARS), inert(text), "info")
 
 
 def _name(number: int, url: str) -> str:
@@ -75,10 +80,17 @@ def _name(number: int, url: str) -> str:
     return f"notify URL {number}" + (f" ({scheme[0]}…)" if scheme else "")
 
 
+def _tone(news: Announcement) -> str:
+    if news.event == "resolved":
+        return "success"
+    return "failure" if news.incident.severity is Severity.CRITICAL else "warning"
+
+
 def _service(url: str) -> Any:
     with _loading:
         import apprise
 
+        _record_responses()
         asset = apprise.AppriseAsset(
             app_id="training-sidecar", app_desc="training-sidecar", async_mode=False, http_redirects=False
         )
@@ -86,23 +98,29 @@ def _service(url: str) -> Any:
         return service if service is not None and service.enabled else None
 
 
-def _announce(url: str, news: Announcement, report: Report) -> None:
-    service = _service(url)
-    critical = news.incident.severity is Severity.CRITICAL
-    tone = "success" if news.event == "resolved" else "failure" if critical else "warning"
-    if tone == "failure" or PAGER_SCHEMES.isdisjoint(service.schemas()):
-        title = message.title(news, report)
-        room = max(MIN_BODY_CHARS, service.body_maxlen - len(f"{title}\r\n"))
-        _send(service, title, message.body(news, report, room), tone)
+@functools.cache
+def _record_responses() -> None:
+    """Apprise tells only that a message failed. The status and Retry-After are taken from `requests`, beneath it."""
+    import requests
+
+    send = requests.Session.send
+
+    def send_and_record(*args: Any, **kwargs: Any) -> Any:
+        response = send(*args, **kwargs)
+        _responses.get([]).append(response)
+        return response
+
+    requests.Session.send = send_and_record  # type: ignore[method-assign]
 
 
-def _send(service: Any, title: str, body: str, tone: str) -> None:
+def _notify(service: Any, heading: str, text: str, tone: str) -> None:
     import apprise
 
-    result = apprise.Apprise(service).notify(body=body, title=title, notify_type=tone, body_format="text")
-    if result:
+    responses: list[Any] = []
+    _responses.set(responses)
+    if apprise.Apprise(service).notify(body=text, title=heading, notify_type=tone, body_format="text"):
         return
-    # Apprise's own words may quote the URL, so only the HTTP status is taken from them.
-    if status := re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs())):
-        raise (Rejected if int(status[1]) in BAD_CONTENT else DeliveryError)(f"it answered {status[1]}")
+    for response in responses:
+        if not 200 <= response.status_code < 300:
+            raise refusal(response.status_code, response.headers)
     raise DeliveryError("it could not be reached, or refused the message")

@@ -1,16 +1,14 @@
 """`--pushgateway`: the metrics, pushed to one group for each run and host."""
 
 import base64
-from functools import partial
 
 from sidecar.model import Snapshot
-from sidecar.outputs.delivery import Send
 from sidecar.outputs.endpoint import Endpoint
-from sidecar.outputs.mirror import Mirror
+from sidecar.outputs.metrics_push import MetricsPush
 from sidecar.render.metrics import CONTENT_TYPE, exposition, identity
 
 
-class Pushgateway(Mirror):
+class Pushgateway(MetricsPush):
     def __init__(self, url: str) -> None:
         self._endpoint = Endpoint(url)
         super().__init__(f"the Pushgateway at {self._endpoint.origin}")
@@ -23,10 +21,9 @@ class Pushgateway(Mirror):
         headers = {"Content-Type": CONTENT_TYPE}
         self._endpoint.send(exposition(snapshot), headers, method="PUT", path=f"/metrics/job/sidecar{path}")
 
-    def trials(self, text: str, snapshot: Snapshot) -> list[tuple[str, Send]]:
+    def send_test(self, text: str, snapshot: Snapshot) -> None:
         """A pushed test would stay for ever. Deleting a group that nobody writes needs the same access."""
-        delete = partial(self._endpoint.send, b"", {}, method="DELETE", path="/metrics/job/sidecar-notify-test")
-        return [(self._courier.name, delete)]
+        self._endpoint.send(b"", {}, method="DELETE", path="/metrics/job/sidecar-notify-test")
 
 
 def _encoded(value: str) -> str:

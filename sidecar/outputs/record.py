@@ -1,6 +1,5 @@
-"""Writes the run's record under the state folder. `outputs/archive.py` reads it."""
+"""Keeps the run's record up to date, and takes the lines of the tool's own log."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,26 +7,40 @@ from pathlib import Path
 import msgspec
 
 from sidecar.model import Change, History, Snapshot
-from sidecar.outputs.background import BackgroundWriter
 from sidecar.outputs.base import Output
-from sidecar.outputs.report_file import report_json
-from sidecar.record.archive import EVENTS, FORMAT, REPORT, SERIES, Event, Series, prune
-from sidecar.system.files import write_whole
+from sidecar.outputs.retry import RetryQueue
+from sidecar.record.archive import FORMAT, REPORT, SERIES, Event, StoredSeries
+from sidecar.record.prune import prune
+from sidecar.record.writer import append_events, append_log, replace_file
+from sidecar.render.verdict import report_json
 
 REPORT_SECONDS = 5.0
 SERIES_SECONDS = 30.0
-MAX_EVENTS_BYTES = 4 << 20
-MAX_UNWRITTEN_EVENTS = 500
+YOUNG_RUN_SECONDS = 60.0
+"""Until then the series are written with every report, so that a run that is killed early has its curves."""
+MAX_UNWRITTEN = 500
+"""Events, and entries of the log. While the disk is slow or full, the oldest give way."""
 
 
 class Record(Output):
+    """Callers only put aside what is new. The queue's thread writes all that is not yet on disk."""
+
     def __init__(self, folder: Path, history: Callable[[], History]) -> None:
         self._folder, self._history = folder, history
-        self._writer = BackgroundWriter(f"the run's record in {folder.parent.parent}")
-        self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN_EVENTS)
-        self._series: deque[Series] = deque(maxlen=1)
+        self._queue = RetryQueue("the run's record", latest_only=True, retry=False)
+        self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
+        self._log: deque[str] = deque(maxlen=MAX_UNWRITTEN)
+        self._snapshot: Snapshot | None = None
+        self._series: StoredSeries | None = None
+        self._written_snapshot: Snapshot | None = None
+        self._written_series: StoredSeries | None = None
         self._report_due = self._series_due = 0.0
         self._pruned = False
+
+    def add_to_log(self, text: str) -> None:
+        """For any thread."""
+        self._log.append(text)
+        self._queue.submit(self._write)
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         if not self._report_due:
@@ -42,41 +55,34 @@ class Record(Output):
         self._save(snapshot)
 
     def pending(self) -> bool:
-        return self._writer.busy
+        return self._queue.pending()
 
     def problem(self) -> str | None:
-        return self._writer.problem and f"{self._writer.problem} The job and its diagnosis go on without it."
+        if failure := self._queue.failure:
+            state = self._folder.parent.parent
+            return f"Cannot write the run's record in {state}: {failure}. The job and its diagnosis go on without it."
+        return None
 
     def _save(self, snapshot: Snapshot) -> None:
-        self._report_due = snapshot.now + REPORT_SECONDS
-        if snapshot.now >= self._series_due:
-            young = snapshot.report.started_at and snapshot.now - snapshot.report.started_at.timestamp() < 60
-            self._series_due = snapshot.now + (0 if young else SERIES_SECONDS)
-            self._series.append(Series(FORMAT, snapshot.steps_total, snapshot.report.progress, self._history()))
-        self._writer.submit(lambda: self._write(snapshot))
+        report, now = snapshot.report, snapshot.now
+        self._report_due = now + REPORT_SECONDS
+        self._snapshot = snapshot
+        if now >= self._series_due:
+            young = report.started_at and now - report.started_at.timestamp() < YOUNG_RUN_SECONDS
+            self._series_due = now if young else now + SERIES_SECONDS
+            self._series = StoredSeries(FORMAT, snapshot.steps_total, report.progress, self._history())
+        self._queue.submit(self._write)
 
-    def _write(self, snapshot: Snapshot) -> None:
-        self._folder.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in (self._folder.parent, self._folder):
-            folder.mkdir(0o700, exist_ok=True)
-        self._append_events()
-        write_whole(self._folder / REPORT, report_json(snapshot.report), 0o600)
-        if self._series:
-            write_whole(self._folder / SERIES, msgspec.json.encode(self._series.pop()), 0o600)
-        if not self._pruned:
+    def _write(self) -> None:
+        append_events(self._folder, self._events)
+        snapshot, series = self._snapshot, self._series
+        if snapshot and snapshot is not self._written_snapshot:
+            replace_file(self._folder / REPORT, report_json(snapshot.report))
+            self._written_snapshot = snapshot
+        if series and series is not self._written_series:
+            replace_file(self._folder / SERIES, msgspec.json.encode(series))
+            self._written_series = series
+        append_log(self._folder, self._log)
+        if snapshot and not self._pruned:
             self._pruned = True
             prune(self._folder.parent, snapshot.now)
-
-    def _append_events(self) -> None:
-        if not self._events:
-            return
-        with open(self._folder / EVENTS, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # a kill or a full disk cut the last line short
-                    file.write(b"\n")
-            while self._events:
-                if file.tell() < MAX_EVENTS_BYTES or self._events[0].event == "finished":
-                    file.write(msgspec.json.encode(self._events[0]) + b"\n")
-                    file.flush()
-                self._events.popleft()

@@ -1,37 +1,46 @@
-"""The outputs that the settings ask for."""
+"""The outputs that the settings ask for. Each is imported only when it is used, to keep the monitor small."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from sidecar.outputs.base import Output
+from sidecar.outputs.base import Output, QueuedOutput
 from sidecar.outputs.report_file import ReportFile, TerminationLog
+from sidecar.record.archive import outbox_name
 from sidecar.settings import Settings
 
 
-def destinations(settings: Settings) -> list[Output]:
-    """Each is imported only when it is used, to keep the monitor small."""
-    outputs: list[Output] = []
+def destinations(settings: Settings, record: Path) -> Iterator[Output]:
+    """The files and the receivers. `record` is the run's folder."""
     if settings.report:
-        outputs.append(ReportFile(Path(settings.report)))
+        yield ReportFile(Path(settings.report))
     if settings.termination_log:
-        outputs.append(TerminationLog(Path(settings.termination_log)))
-    if settings.webhook:
-        from sidecar.outputs.webhook import Webhook
-
-        outputs += map(Webhook, settings.webhook)
-    if settings.alertmanager:
-        from sidecar.outputs.alertmanager import Alertmanager
-
-        outputs += map(Alertmanager, settings.alertmanager)
-    if settings.notify:
-        from sidecar.outputs.notify import Notifier
-
-        outputs.append(Notifier(settings.notify))
-    if settings.pushgateway:
-        from sidecar.outputs.pushgateway import Pushgateway
-
-        outputs.append(Pushgateway(settings.pushgateway))
+        yield TerminationLog(Path(settings.termination_log))
     if settings.textfile:
         from sidecar.outputs.textfile import Textfile
 
-        outputs.append(Textfile(Path(settings.textfile)))
-    return outputs
+        yield Textfile(Path(settings.textfile))
+    yield from receivers(settings, record)
+
+
+def receivers(settings: Settings, record: Path | None = None) -> Iterator[QueuedOutput]:
+    """The outputs that send to another program. Without `record`, what is waiting is kept only in memory."""
+
+    def outbox(option: str, number: int) -> Path | None:
+        return record / outbox_name(option, number) if record else None
+
+    for number, url in enumerate(settings.webhook, 1):
+        from sidecar.outputs.webhook import Webhook
+
+        yield Webhook(url, outbox("webhook", number))
+    for number, url in enumerate(settings.alertmanager, 1):
+        from sidecar.outputs.alertmanager import Alertmanager
+
+        yield Alertmanager(url, outbox("alertmanager", number))
+    for number, url in enumerate(settings.notify, 1):
+        from sidecar.outputs.notify import Notifier
+
+        yield Notifier(url, outbox("notify", number), number)
+    if settings.pushgateway:
+        from sidecar.outputs.pushgateway import Pushgateway
+
+        yield Pushgateway(settings.pushgateway)

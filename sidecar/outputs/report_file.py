@@ -3,35 +3,30 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from sidecar.model import Change, Report, Snapshot
-from sidecar.outputs.background import BackgroundWriter
 from sidecar.outputs.base import Output
+from sidecar.outputs.retry import RetryQueue
 from sidecar.render.style import Style
-from sidecar.render.verdict import verdict
+from sidecar.render.verdict import report_json, verdict
 from sidecar.system.files import write_whole
 
 TERMINATION_MESSAGE_BYTES = 4096
 
 
-def report_json(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
-
-
 class ReportFile(Output):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._writer = BackgroundWriter(str(path))
+        self._queue = RetryQueue(str(path), latest_only=True, retry=False)
 
     def finish(self, snapshot: Snapshot) -> None:
-        self._writer.submit(lambda: write_whole(self._path, self._content(snapshot.report)))
+        self._queue.submit(lambda: write_whole(self._path, self._content(snapshot.report)))
 
     def pending(self) -> bool:
-        return self._writer.busy
+        return self._queue.pending()
 
     def problem(self) -> str | None:
-        return self._writer.problem
+        failure = self._queue.failure
+        return f"Cannot write {self._path}: {failure}." if failure else None
 
     def _content(self, report: Report) -> bytes:
         return report_json(report)

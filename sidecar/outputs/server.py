@@ -3,22 +3,28 @@
 import contextlib
 import io
 import ipaddress
+import logging
+import os
 import socket
 import socketserver
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import urlsplit
 
+from cachetools import LRUCache
+
 from sidecar.model import Change, History, Snapshot
 from sidecar.outputs.base import Output
-from sidecar.outputs.report_file import report_json
-from sidecar.outputs.scrapers import Scrapers
-from sidecar.render.metrics import exposition
+from sidecar.render.metrics import CONTENT_TYPE, exposition
+from sidecar.render.verdict import report_json
 from sidecar.settings import DEFAULT_HOST, DEFAULT_PORT, split_address
+from sidecar.system.tcp import peer_user
 
 PORTS_TO_TRY = 100
 REBIND_SECONDS = 5.0
@@ -27,12 +33,48 @@ MAX_REQUEST_BYTES = 16384
 REQUEST_SECONDS = 5.0
 STALE_SECONDS = 60.0
 """/healthz fails when analysis has published nothing for this long."""
+MAX_SCRAPERS = 16
+MISSED_SCRAPES = 3
+SHORTEST_SCRAPE_WAIT_SECONDS = 15.0
+LONGEST_SCRAPE_INTERVAL_SECONDS = 120.0
+_ROOT = 0
 _TEXT = "text/plain; charset=utf-8"
 
 Reply = tuple[HTTPStatus, str, bytes]
 
+log = logging.getLogger(__name__)
+
+
+class Scrapers:
+    """Who has been scraping us, and whether they have seen how the run ended."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seen: LRUCache[str, tuple[float, float]] = LRUCache(MAX_SCRAPERS)
+        """By address: the last scrape, and how long after it the scraper counts as gone."""
+
+    def served(self, address: str, headers: Message, now: float, *, final: bool) -> None:
+        """Only Prometheus and its relatives count. Nobody wants to wait for another `curl`."""
+        agent = headers.get("User-Agent", "")
+        if "X-Prometheus-Scrape-Timeout-Seconds" not in headers and not agent.startswith("Prometheus"):
+            return
+        with self._lock:
+            if final:
+                self._seen.pop(address, None)
+            elif previous := self._seen.get(address):
+                self._seen[address] = now, max(SHORTEST_SCRAPE_WAIT_SECONDS, MISSED_SCRAPES * (now - previous[0]))
+            else:
+                self._seen[address] = now, LONGEST_SCRAPE_INTERVAL_SECONDS
+
+    def expected(self, now: float) -> bool:
+        """Whether a scraper that has not seen the end is due to come again."""
+        with self._lock:
+            return any(now - last < wait for last, wait in self._seen.values())
+
 
 class Server(Output):
+    """Answers each request, in a thread of its own, from the latest snapshot. A busy port is tried again later."""
+
     def __init__(self, listen: str | None, expose_status: bool, history: Callable[[], History], first: Snapshot):
         self._host, self._ports = DEFAULT_HOST, range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TO_TRY)
         if listen:
@@ -69,6 +111,7 @@ class Server(Output):
             host, port = listener.socket.getsockname()[:2]
             self._on_loopback = ipaddress.ip_address(host).is_loopback
             self.url, self._problem = f"http://{f'[{host}]' if ':' in host else host}:{port}/", None
+            log.info("Listening on %s", self.url)
             threading.Thread(target=listener.serve_forever, args=(3600,), daemon=True).start()
             return
 
@@ -76,26 +119,39 @@ class Server(Output):
         path = request.path.partition("?")[0]
         final, snapshot = self._final, self._snapshot
         if path == "/metrics":
-            request.reply(HTTPStatus.OK, "text/plain; version=0.0.4; charset=utf-8", exposition(snapshot))
+            request.reply(HTTPStatus.OK, CONTENT_TYPE, exposition(snapshot))
             self.scrapers.served(request.client_address[0], request.headers, time.monotonic(), final=final)
         else:
-            request.reply(*self._reply(path, snapshot, request.headers.get("Host", "localhost")))
+            request.reply(*self._reply(path, snapshot, request))
 
-    def _reply(self, path: str, snapshot: Snapshot, host_header: str) -> Reply:
+    def _reply(self, path: str, snapshot: Snapshot, request: "_Request") -> Reply:
         if path == "/healthz":
             if self._final or time.monotonic() - self._published_at < STALE_SECONDS:
                 return HTTPStatus.OK, _TEXT, b"ok\n"
             return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"Analysis is stuck.\n"
         if path not in ("/", "/status"):
             return HTTPStatus.NOT_FOUND, _TEXT, b"The routes are /, /metrics, /status and /healthz.\n"
-        if not (self._expose_status or (self._on_loopback and _names_loopback(host_header))):
-            return HTTPStatus.FORBIDDEN, _TEXT, b"This holds log text. Beyond loopback it needs --expose-status.\n"
+        if refusal := self._refusal(request):
+            log.debug("Refused %s: %s", path, refusal)
+            return HTTPStatus.FORBIDDEN, _TEXT, f"This holds log text. {refusal} it needs --expose-status.\n".encode()
         if path == "/status":
             return HTTPStatus.OK, "application/json", report_json(snapshot.report)
         from sidecar.render.page import page  # most runs never show it
 
         html = page(snapshot.report, self._history(), refresh=not self._final)
         return HTTPStatus.OK, "text/html; charset=utf-8", html.encode()
+
+    def _refusal(self, request: "_Request") -> str | None:
+        """Why this client may not see log text, or None if it may."""
+        if self._expose_status:
+            return None
+        # A wider listener refuses loopback clients too: they may be proxies that run as root and speak for anyone.
+        if not (self._on_loopback and _names_loopback(request.headers.get("Host", "localhost"))):
+            return "Beyond loopback"
+        user = peer_user(request.connection)
+        if user is None:
+            return "Where the system does not say which user is asking,"
+        return None if user in (os.geteuid(), _ROOT) else "For other users"
 
 
 def _names_loopback(host_header: str) -> bool:
@@ -129,7 +185,9 @@ class _Listener(socketserver.ThreadingTCPServer):
         return True
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that hangs up or dawdles is not worth a line in the job's log."""
+        """A client that hangs up or dawdles raises OSError. Anything else is a bug of ours."""
+        if not isinstance(sys.exception(), OSError):
+            log.exception("Could not answer a request")
 
 
 class _Request(BaseHTTPRequestHandler):

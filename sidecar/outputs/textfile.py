@@ -3,24 +3,21 @@
 from pathlib import Path
 
 from sidecar.model import Snapshot
-from sidecar.outputs.delivery import DeliveryError
-from sidecar.outputs.mirror import Mirror
+from sidecar.outputs.metrics_push import MetricsPush
+from sidecar.outputs.retry import DeliveryError
 from sidecar.render.metrics import exposition
 from sidecar.system.files import write_whole
 
 READABLE_BY_ALL = 0o644  # whatever the umask: node_exporter runs as another user
 
 
-class Textfile(Mirror):
+class Textfile(MetricsPush):
     def __init__(self, path: Path) -> None:
         self._path = path
         super().__init__(f"the textfile {path}")
 
     def write(self, snapshot: Snapshot) -> None:
-        try:
-            if self._path.exists() and not self._path.is_file():
-                raise DeliveryError("it is not a regular file")
-            write_whole(self._path.resolve(), exposition(snapshot), READABLE_BY_ALL)
-            self._path.chmod(READABLE_BY_ALL)
-        except OSError as error:
-            raise DeliveryError(error.strerror) from None
+        if self._path.exists() and not self._path.is_file():
+            raise DeliveryError("it is not a regular file")
+        write_whole(self._path.resolve(), exposition(snapshot), READABLE_BY_ALL)
+        self._path.chmod(READABLE_BY_ALL)

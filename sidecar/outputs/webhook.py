@@ -1,37 +1,28 @@
 """`--webhook`: a JSON POST for each announcement, and one when the watch ends."""
 
 import uuid
-from collections.abc import Sequence
-from functools import partial
+from pathlib import Path
 
 import msgspec
 
-from sidecar.incidents.announcer import Announcer
-from sidecar.model import Change, Incident, Report, Snapshot
-from sidecar.outputs.delivery import Courier, Delivered, Send
+from sidecar.model import Incident, Report, Snapshot
 from sidecar.outputs.endpoint import Endpoint
+from sidecar.outputs.outbox import MessageOutput, QueuedMessage
 
 
-class Webhook(Delivered):
-    def __init__(self, url: str) -> None:
+class Webhook(MessageOutput):
+    def __init__(self, url: str, outbox: Path | None = None) -> None:
         self._endpoint = Endpoint(url)
-        self._announcer = Announcer()
-        self._courier = Courier(f"the webhook at {self._endpoint.origin}")
-        super().__init__(self._courier)
+        super().__init__(f"the webhook at {self._endpoint.origin}", outbox)
 
-    def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        for event, incident in self._announcer.update(snapshot, changes):
-            self._courier.submit(self._post(event, incident, snapshot.report))
+    def send(self, message: QueuedMessage) -> bool:
+        event, incident = message.news or ("finished", None)
+        self._post(message.id, event, incident, message.report)
+        return True
 
-    def finish(self, snapshot: Snapshot) -> None:
-        for event, incident in [*self._announcer.update(snapshot, final=True), ("finished", None)]:
-            self._courier.submit(self._post(event, incident, snapshot.report))
-        super().finish(snapshot)
+    def send_test(self, text: str, snapshot: Snapshot) -> None:
+        self._post(str(uuid.uuid4()), "test", None, snapshot.report, message=text)
 
-    def trials(self, text: str, snapshot: Snapshot) -> list[tuple[str, Send]]:
-        return [(self._courier.name, self._post("test", None, snapshot.report, message=text))]
-
-    def _post(self, event: str, incident: Incident | None, report: Report, **more: str) -> Send:
+    def _post(self, key: str, event: str, incident: Incident | None, report: Report, **more: str) -> None:
         body = msgspec.json.encode({"event": event, "run": report.run, "incident": incident, "report": report, **more})
-        headers = {"Content-Type": "application/json", "Idempotency-Key": str(uuid.uuid4())}
-        return partial(self._endpoint.send, body, headers)
+        self._endpoint.send(body, {"Content-Type": "application/json", "Idempotency-Key": key})

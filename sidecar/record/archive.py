@@ -1,8 +1,9 @@
-"""The format of recorded runs, and finding, reading and pruning them."""
+"""The format of recorded runs, and finding and reading them."""
 
 import contextlib
+import os
 import re
-import shutil
+import time
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,20 +11,28 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sidecar.incidents.causes import diagnose
 from sidecar.model import History, Incident, Progress, Report, UserError
 
 FORMAT = 1
 EVENTS, REPORT, SERIES = "events.jsonl", "report.json", "series.json"
-MAX_RUNS = 500
-MAX_TOTAL_BYTES = 500 << 20
+LOG, OLDER_LOG = "sidecar.log", "sidecar.log.1"
+MAX_FIRST_EVENT_BYTES = 1 << 20
+SHORTEST_ID_END = 4
 SILENT_SECONDS = 120.0
 """A live monitor rewrites its report far more often than this."""
+_OUTBOX = r"outbox-[a-z]+-\d+\.json"
+_FILE = "|".join([*map(re.escape, (EVENTS, REPORT, SERIES, LOG, OLDER_LOG)), _OUTBOX])
+OUR_FILE = re.compile(rf"{_FILE}|\.(?:{_FILE})\.[0-9a-f]+\.tmp")
+"""The names of all that we write in a run's folder, with the drafts that a kill can leave."""
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,}")
 
 Content = TypeVar("Content")
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
+    """One line of events.jsonl."""
+
     format: int
     event: str
     at: float
@@ -31,7 +40,9 @@ class Event(Struct, frozen=True, omit_defaults=True):
     report: Report | None = None
 
 
-class Series(Struct, frozen=True):
+class StoredSeries(Struct, frozen=True):
+    """The content of series.json."""
+
     format: int = FORMAT
     steps_total: int | None = None
     progress: Progress = Progress()
@@ -48,6 +59,16 @@ class _Versioned(Struct):
     format: int
 
 
+def new_run_id() -> str:
+    """With 48 random bits, a thousand nodes that start in one second collide twice in a billion times."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
+
+
+def outbox_name(option: str, number: int) -> str:
+    """The file for a destination's waiting messages. The URL is not used: it may hold a secret."""
+    return f"outbox-{option}-{number}.json"
+
+
 def run_folder(state: Path, run_id: str) -> Path:
     return state / "runs" / run_id
 
@@ -55,7 +76,7 @@ def run_folder(state: Path, run_id: str) -> Path:
 def run_folders(state: Path) -> list[Path]:
     """Newest first."""
     try:
-        return _folders_in(state / "runs")
+        return folders_in(state / "runs")
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -63,12 +84,16 @@ def run_folders(state: Path) -> list[Path]:
 
 
 def find_run(state: Path, wanted: str | None, now: float) -> tuple[Path, Report]:
-    """The latest run with that id, name, or beginning or end of an id."""
-    folders = run_folders(state)
+    """The latest run with that id or name, or else the latest whose id begins or ends so."""
+    folders, abbreviated = run_folders(state), None
     for folder in sorted(folders, key=lambda folder: folder.name != wanted):
-        report = read_report(folder, now)
-        if report and (not wanted or wanted == report.run or _abbreviates(wanted, folder.name)):
-            return folder, report
+        if report := read_report(folder, now):
+            if not wanted or wanted in (folder.name, report.run):
+                return folder, report
+            if _abbreviates(wanted, folder.name) and not abbreviated:
+                abbreviated = folder, report
+    if abbreviated:
+        return abbreviated
     if wanted and folders:
         raise UserError(f"No run in {state} has the id or name {wanted!r}. `sidecar runs` lists them.")
     raise UserError(f"No run is recorded in {state}. `sidecar watch` and `sidecar attach` record theirs.")
@@ -77,34 +102,29 @@ def find_run(state: Path, wanted: str | None, now: float) -> tuple[Path, Report]
 def read_report(folder: Path, now: float) -> Report | None:
     """The run as last recorded, rebuilt from its events if the report is damaged. None if nothing is left."""
     _refuse_newer_format(folder)
-    report = _decoded(_bytes_of(folder / REPORT), Report) or _from_events(folder)
-    if report and report.state == "running" and not _is_live(folder, now):
+    report = read_json(folder / REPORT, Report) or _from_events(folder)
+    if report and report.state == "running" and not is_live(folder, now):
         return replace(report, state="unknown")
     return report
 
 
-def read_series(folder: Path) -> Series:
-    return _decoded(_bytes_of(folder / SERIES), Series) or Series()
+def read_series(folder: Path) -> StoredSeries:
+    return read_json(folder / SERIES, StoredSeries) or StoredSeries()
 
 
-def prune(runs: Path, now: float) -> None:
-    """Removes the oldest runs beyond the caps, but never a live one."""
-    total = 0
-    for count, folder in enumerate(_folders_in(runs), 1):
-        with contextlib.suppress(OSError):  # another monitor may be pruning too
-            total += sum(file.stat().st_size for file in folder.iterdir())
-            if (count > MAX_RUNS or total > MAX_TOTAL_BYTES) and not _is_live(folder, now):
-                shutil.rmtree(folder)
+def read_json(path: Path, kind: type[Content]) -> Content | None:
+    """None if the file is missing or damaged."""
+    return decoded(_bytes_of(path), kind)
 
 
-def _folders_in(runs: Path) -> list[Path]:
+def folders_in(runs: Path) -> list[Path]:
     """Ids tell the start only to the second; within one, the folder that was written last is the newer."""
     folders = [folder for folder in runs.iterdir() if _RUN_ID.fullmatch(folder.name)]
     return sorted(folders, key=lambda folder: (folder.name.rpartition("-")[0], _written_at(folder)), reverse=True)
 
 
 def _abbreviates(part: str, run_id: str) -> bool:
-    return run_id.startswith(part) or run_id.endswith(f"-{part}")
+    return run_id.startswith(part) or (len(part) >= SHORTEST_ID_END and run_id.endswith(part))
 
 
 def _written_at(folder: Path) -> float:
@@ -114,25 +134,25 @@ def _written_at(folder: Path) -> float:
         return 0.0
 
 
-def _is_live(folder: Path, now: float) -> bool:
+def is_live(folder: Path, now: float) -> bool:
     return now - _written_at(folder) < SILENT_SECONDS
 
 
 def _refuse_newer_format(folder: Path) -> None:
     with contextlib.suppress(OSError), (folder / EVENTS).open("rb") as events:
-        if (first := _decoded(events.readline(), _Versioned)) and first.format > FORMAT:
+        if (first := decoded(events.readline(MAX_FIRST_EVENT_BYTES), _Versioned)) and first.format > FORMAT:
             raise UserError(f"Run {folder.name} is recorded in format {first.format}. Upgrade sidecar to read it.")
 
 
 def _from_events(folder: Path) -> Report | None:
     report = None
     for line in _bytes_of(folder / EVENTS).splitlines():
-        event = _decoded(line, Event)
+        event = decoded(line, Event)
         if event and event.report:
             report = event.report
         elif event and event.incident and report:
             incidents = tuple(({i.id: i for i in report.incidents} | {event.incident.id: event.incident}).values())
-            cause = min((i for i in incidents if i.failing), key=lambda i: i.caused_by is not None, default=None)
+            cause, incidents = diagnose(incidents)
             report = replace(report, incidents=incidents, root_cause=cause, status="failed" if cause else "degraded")
     return report
 
@@ -144,8 +164,8 @@ def _bytes_of(path: Path) -> bytes:
         return b""
 
 
-def _decoded(data: bytes, kind: type[Content]) -> Content | None:
+def decoded(data: bytes, kind: type[Content]) -> Content | None:
     try:
         return msgspec.json.decode(data, type=kind)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None

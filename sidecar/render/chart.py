@@ -31,7 +31,9 @@ class Chart(Struct, frozen=True, kw_only=True):
     marks: list[tuple[float, Incident]]
 
 
-class _Scale:
+class _Axis:
+    """Maps values from `low` to `high` onto the pixels from `start` to `end`."""
+
     def __init__(self, low: float, high: float, start: int, end: int, *, log: bool = False) -> None:
         self.log, self._start, self._end = log, start, end
         self._low, self._high = (math.log10(low), math.log10(high)) if log else (low, high)
@@ -60,12 +62,15 @@ def chart(
     xs = [x for x, _ in points] + [x for x, _ in marks]
     finite = [y for _, y in points if math.isfinite(y)]
     low, high = 0.0 if from_zero else min(finite, default=0.0), max(finite, default=0.0)
-    across = _Scale(min(xs), max(xs), LEFT, RIGHT)
-    up = _Scale(low, high, BOTTOM, TOP, log=low > 0 and high > low * LOG_SCALE_RATIO)
+    across = _Axis(min(xs), max(xs), LEFT, RIGHT)
+    up = _Axis(low, high, BOTTOM, TOP, log=low > 0 and high > low * LOG_SCALE_RATIO)
     non_finite = sorted({across(x) for x, y in points if not math.isfinite(y)})
+    notes = ["log scale"] if up.log else []
+    if non_finite:
+        notes.append("× not finite")
     return Chart(
         title=title,
-        note=", ".join(["log scale"] * up.log + ["× not finite"] * bool(non_finite)),
+        note=", ".join(notes),
         lines=[Line(name, _path(curve, across, up)) for name, curve in curves.items()],
         non_finite=non_finite,
         x_ticks=[(across(x), x_label(x)) for x in across.ticks],
@@ -74,7 +79,7 @@ def chart(
     )
 
 
-def _path(curve: Curve, across: _Scale, up: _Scale) -> str:
+def _path(curve: Curve, across: _Axis, up: _Axis) -> str:
     """The line breaks at each non-finite value. `h0` shows a lone point as a dot."""
     commands, drawing = [], False
     for x, y in curve:

@@ -9,8 +9,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from sidecar import __version__
+from sidecar.incidents.announcer import is_advisory
 from sidecar.incidents.causes import cause_score
-from sidecar.incidents.policy import is_advisory
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Number, Report, Severity, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,7 +19,7 @@ MAX_LABEL_CHARS = 256
 STATUS_CODES = {"healthy": 0, "degraded": 1, "failed": 2}
 
 Labels = dict[str, str]
-Series = Iterable[tuple[Labels, Number | None]]
+Samples = Iterable[tuple[Labels, Number | None]]
 
 GPU_GAUGES = {
     "utilization_ratio": "Share of the time in which some kernel ran.",
@@ -50,7 +50,7 @@ class SnapshotCollector(Collector):
         for group in (self._run, self._incidents, self._training, self._job, self._gpus, self._sources):
             yield from (family for family in group() if family.samples)
 
-    def _family(self, name: str, meaning: str, series: Series) -> Metric:
+    def _family(self, name: str, meaning: str, series: Samples) -> Metric:
         """Values that are not known are left out."""
         kind = "counter" if name.endswith("_total") else "gauge"
         family = Metric(f"sidecar_{name.removesuffix('_total')}", meaning, kind)

@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterator
 
+import msgspec
+
 from sidecar.model import Incident, Report
 from sidecar.render import words
 from sidecar.render.style import Style
@@ -15,6 +17,10 @@ _HEADING_WIDTH = 15
 _PADDING = re.compile(r"([ █━])\1{2,}")
 _ROUTINE_BLIND_SPOTS = ("no_gpu", "no_loss")
 _GRAVE_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown")
+
+
+def report_json(report: Report) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
 
 
 def remark(text: str, style: Style) -> str:

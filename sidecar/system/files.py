@@ -14,9 +14,10 @@ def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
     if path.is_symlink() or (path.exists() and not path.is_file()):
         path.write_bytes(data)
         return
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Not named by process id, which the nodes and containers that share a folder have in common.
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
         os.replace(draft, path)
     except OSError as error:

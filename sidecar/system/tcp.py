@@ -1,11 +1,15 @@
-"""Bytes moved by TCP connections, which a process's I/O counters leave out. The kernel is asked as `ss` asks it."""
+"""What the kernel knows of TCP connections: bytes moved, and who is at the other end. It is asked as `ss` asks it."""
 
+import contextlib
 import socket
 import struct
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
+_REQUEST_ONE = 0x1
 _REQUEST_AND_DUMP = 0x301
 _INET_DIAG_INFO = 2
 _ALL_BUT_LISTENING_AND_TIME_WAIT = 0xFFF & ~(1 << 10 | 1 << 6)
@@ -15,6 +19,37 @@ _REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2
 _CONNECTION = struct.Struct("=68xI")  # inet_diag_msg, of which we want the inode
 _ATTRIBUTE = struct.Struct("=HH")
 _COUNTERS = struct.Struct("=120xQQ")  # tcp_info up to bytes_acked and bytes_received
+_REQUEST_BY_ADDRESS = struct.Struct("!BB6xHH16s16s4x8s")  # inet_diag_req_v2 with its socket id
+_NO_COOKIE = b"\xff" * 8
+_OWNER = struct.Struct("=xB62xII")  # inet_diag_msg's state, uid and inode
+_LISTENING = 10
+_UNMAPPED_USER = 65534
+
+
+def peer_user(connection: socket.socket) -> int | None:
+    """The id of the user whose process holds the other end of a loopback connection. None if that is not certain."""
+    if sys.platform != "linux":
+        return None
+    try:
+        family, ours, theirs = connection.family, connection.getsockname(), connection.getpeername()
+        addresses = (socket.inet_pton(family, end[0]) for end in (theirs, ours))
+        request = _REQUEST_BY_ADDRESS.pack(family, socket.IPPROTO_TCP, theirs[1], ours[1], *addresses, _NO_COOKIE)
+        with _ask(request, _REQUEST_ONE) as kernel:
+            kind, body = _records(kernel.recv(1 << 16), _HEADER)[0]
+        if kind != _SOCK_DIAG_BY_FAMILY:
+            return None
+        state, user, inode = _OWNER.unpack_from(body)
+        # A socket that its process has closed has no inode, and is said to be root's. Failing a match, the kernel
+        # offers a listener on that port. And in a user namespace, all users outside it have one id.
+        if not inode or state == _LISTENING or (user == _UNMAPPED_USER and _in_user_namespace()):
+            return None
+        return int(user)
+    except (OSError, struct.error):
+        return None
+
+
+def _in_user_namespace() -> bool:
+    return Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]
 
 
 def tcp_bytes() -> dict[int, int]:
@@ -32,11 +67,8 @@ def tcp_bytes() -> dict[int, int]:
 
 def _dump(family: int) -> dict[int, int]:
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ALL_BUT_LISTENING_AND_TIME_WAIT)
-    header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _REQUEST_AND_DUMP, 1, 0)
     found: dict[int, int] = {}
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.settimeout(1)
-        kernel.send(header + request)
+    with _ask(request, _REQUEST_AND_DUMP) as kernel:
         while True:
             for kind, body in _records(kernel.recv(1 << 16), _HEADER):
                 if kind != _SOCK_DIAG_BY_FAMILY:
@@ -44,6 +76,15 @@ def _dump(family: int) -> dict[int, int]:
                 info = dict(_records(body[_CONNECTION.size :], _ATTRIBUTE)).get(_INET_DIAG_INFO, b"")
                 if len(info) >= _COUNTERS.size:
                     found[_CONNECTION.unpack_from(body)[0]] = sum(_COUNTERS.unpack_from(info))
+
+
+@contextlib.contextmanager
+def _ask(request: bytes, flags: int) -> Iterator[socket.socket]:
+    """The socket on which the kernel answers the request."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.settimeout(1)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, flags, 1, 0) + request)
+        yield kernel
 
 
 def _records(data: bytes, header: struct.Struct) -> list[tuple[int, bytes]]:

@@ -1,11 +1,12 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sidecar.incidents.announcer import Announcer
+from sidecar.incidents.announcer import Announcer, AnnouncerState
 from sidecar.model import LOG_KEY_PREFIX, Kind, Role, Severity
-from tests.outputs.story import START, Story, failure, moment, resolved, warning
+from tests.outputs.story import Story, failure, resolved, snapshot, warning
 
 NAN = failure()
 STALL = failure(Kind.DATALOADER_STALL)
@@ -129,18 +130,35 @@ def test_flapping_is_forgotten_after_a_long_quiet(story):
     assert [event for event, _ in story.returned] == ["opened", "resolved"] * 2
 
 
-def test_a_restarted_monitor_repeats_nothing_but_announces_the_recovery():
-    story = Story(Announcer(), inherited=(STALL,))
-    story.show(STALL, seconds=60)
-    story.show(resolved(STALL))
-    assert said(story) == ["resolved dataloader_stall"]
+def successor_of(story, *recorded):
+    """As after a restart: the state has been through JSON, and `recorded` are the incidents in the record."""
+    state = msgspec.json.decode(msgspec.json.encode(story.output.state()), type=AnnouncerState)
+    successor = Story(Announcer(), inherited=recorded, now=story.now)
+    successor.output.restore(state, snapshot(*recorded).report)
+    return successor
 
 
-def test_a_restarted_monitor_announces_what_its_predecessor_had_no_time_to():
-    fresh = failure(first_seen=moment(START - 1))
-    story = Story(Announcer(), inherited=(fresh,))
-    story.show(fresh, seconds=60)
-    assert said(story) == ["opened nan_loss"]
+def test_a_restarted_monitor_repeats_nothing_but_announces_the_recovery(story):
+    story.show(STALL, seconds=10)
+    successor = successor_of(story, STALL)
+    successor.show(STALL, seconds=60)
+    successor.show(resolved(STALL))
+    assert said(successor) == ["resolved dataloader_stall"]
+
+
+def test_a_restarted_monitor_announces_what_its_predecessor_had_no_time_to(story):
+    story.show(NAN, seconds=1)
+    successor = successor_of(story, NAN)
+    successor.now += 600
+    successor.show(NAN, seconds=60)
+    assert (said(story), said(successor)) == ([], ["opened nan_loss"])
+
+
+def test_a_failure_that_the_record_lost_is_not_called_resolved(story):
+    story.show(NAN, seconds=10)
+    successor = successor_of(story)
+    successor.show(seconds=60)
+    assert said(successor) == []
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 8)), min_size=1))

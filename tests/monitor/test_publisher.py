@@ -53,7 +53,7 @@ def test_nobody_is_waited_for_if_nobody_scraped(lab):
 def test_of_a_backlog_only_what_is_still_open_is_announced(tmp_path, last_loss, notices):
     replay, said = Replay(), []
     plan = make_plan(Settings(listen="off", state_dir=str(tmp_path)), ["train.py"], Style())
-    publisher = Publisher(plan, replay.engine.snapshot(), replay.engine.history, Guard(), said.append)
+    publisher = Publisher(plan, replay.engine.snapshot(), replay.engine.history, Guard(), said.append, redact=str)
     for step, loss in enumerate(["nan", *[0.5] * 20, last_loss]):
         replay.print(f"step {step} loss {loss}")
         publisher.publish(replay.engine.snapshot(), catching_up=True)

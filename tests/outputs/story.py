@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from sidecar.incidents.changes import changes_between
+from sidecar.incidents.announcer import changes_between
 from sidecar.model import Evidence, Incident, Kind, Report, Severity, Snapshot
+from sidecar.outputs.base import Output
 
 START = 1_800_000_000.0
 
@@ -54,6 +55,8 @@ class Story:
     def __init__(self, output, *, inherited=(), now=START, **fields):
         self.output, self.now, self._incidents, self._fields = output, now, inherited, fields
         self.returned = []
+        if inherited and isinstance(output, Output):
+            output.resume(snapshot(*inherited, now=now, **fields).report)
 
     def show(self, *incidents, seconds=0, **fields):
         """These are the incidents now, and for that many more seconds."""

@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from sidecar.incidents.announcer import SETTLE_SECONDS
 from sidecar.model import Kind
 from sidecar.outputs.alertmanager import RESEND_SECONDS, Alertmanager
 from tests.live import until
@@ -75,9 +76,9 @@ def test_the_shipped_routes_page_once_for_a_fault_that_three_nodes_report(real, 
     assert pages == [[("b", "segfault")], [("d", "hang")]]
 
 
-def test_what_an_earlier_monitor_left_open_is_sent_again_and_again(receiver):
-    story = Story(Alertmanager(f"{receiver.url}/prefix/api/v2/alerts/"), inherited=(failure(),))
-    story.show(failure(), seconds=RESEND_SECONDS - 1)
+def test_what_is_open_is_sent_again_and_again(receiver):
+    story = Story(Alertmanager(f"{receiver.url}/prefix/api/v2/alerts/"))
+    story.show(failure(), seconds=SETTLE_SECONDS + RESEND_SECONDS - 1)
     until(lambda: not story.output.pending())
     story.show(failure(), seconds=1)
     until(lambda: not story.output.pending())

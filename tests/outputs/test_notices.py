@@ -1,4 +1,4 @@
-from sidecar.incidents.changes import changes_between
+from sidecar.incidents.announcer import changes_between
 from sidecar.outputs.notices import MAX_NOTICES, Notices
 from sidecar.render.style import Style
 from tests.replay import Replay

@@ -1,14 +1,16 @@
 import json
 import subprocess
 
+import apprise
 import pytest
+import requests
 from apprise.plugins.dingtalk import NotifyDingTalk
 from apprise.plugins.feishu import NotifyFeishu
 from apprise.plugins.pagerduty import PAGERDUTY_API_LOOKUP, PagerDutyRegion
 from apprise.plugins.slack import NotifySlack
 
 from sidecar.model import Evidence, Kind, UserError
-from sidecar.outputs.notify import Notifier, check_notify_urls
+from sidecar.outputs.notify import PAGER_SCHEMES, Notifier, check_notify_urls
 from tests.live import python, until
 from tests.outputs.story import Story, failure, resolved, warning
 from tests.receivers import Mailbox
@@ -30,17 +32,22 @@ def local_services(receiver, monkeypatch):
 
 
 def deliver(url, *incidents, **fields):
-    story = Story(Notifier([url]), **fields)
+    story = Story(Notifier(url), **fields)
     story.end(*incidents)
     until(lambda: not story.output.pending())
 
 
-def test_chat_hears_of_warnings_and_recoveries_but_a_pager_only_of_failures(receiver):
-    story = Story(Notifier([f"json://{receiver.address}/chat", "pagerduty://integrationkey@apikey"]))
+def warn_fail_and_recover(url):
+    story = Story(Notifier(url))
     story.show(warning(Kind.SLOWDOWN), seconds=10)
     story.show(warning(Kind.SLOWDOWN), failure(id=2), seconds=10)
     story.end(warning(Kind.SLOWDOWN), resolved(failure(id=2)))
-    until(lambda: not story.output.pending())
+    until(lambda: not story.output.pending(), 10)
+
+
+def test_chat_hears_of_warnings_and_recoveries_but_a_pager_only_of_failures(receiver):
+    for url in (f"json://{receiver.address}/chat", "pagerduty://integrationkey@apikey"):
+        warn_fail_and_recover(url)
     chat, [page] = ([json.loads(r.body) for r in receiver.accepted if r.path == path] for path in ("/chat", "/pager"))
     assert [(body["type"], body["title"]) for body in chat] == [
         ("warning", "Warning: slowdown in resnet-7"),
@@ -48,6 +55,38 @@ def test_chat_hears_of_warnings_and_recoveries_but_a_pager_only_of_failures(rece
         ("success", "Resolved: nan_loss in resnet-7"),
     ]
     assert page["payload"]["severity"] == "critical" and "step 11 loss nan" in page["payload"]["summary"]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ilert://il1api0123456789abcdef",
+        "squadcast://0123456789abcdef0123456789abcdef01234567",
+        "xmatters://0123-4567@acme.xmatters.test/01234567-89ab-cdef-0123-456789abcdef",
+        "firehydrant://eyJhbGciOiJIUzI1NiJ9.abcdef.012345",
+        "betterstack://0123456789abcdef/me@example.test",
+        "jira://0123456789abcdef/@ada",
+        "opsgenie://0123456789abcdef/@ada",
+        "goalerts://goalert.example.test/01234567-89ab-cdef-0123-456789abcdef",
+    ],
+)
+def test_an_on_call_service_hears_only_of_the_failure(monkeypatch, url):
+    sent = []
+
+    def accept(adapter, request, **_):
+        sent.append(f"{request.url} {request.body}")
+        response = requests.Response()
+        response.status_code, response._content = 200, b'{"requestId": "1"}'
+        return response
+
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", accept)  # nothing leaves the process
+    warn_fail_and_recover(url)
+    [page] = sent
+    assert "Failed" in page and "nan_loss" in page
+
+
+def test_apprise_knows_every_scheme_that_we_take_for_a_pager():
+    assert set(apprise.plugins.N_MGR.schemas()) >= PAGER_SCHEMES
 
 
 @pytest.mark.parametrize("incidents", [(), (failure(Kind.TERMINATED),)])
@@ -81,9 +120,9 @@ def test_log_text_adds_no_header_recipient_or_tag_to_a_mail():
 
 def test_a_refusing_service_is_named_without_its_secret_and_tried_again(receiver):
     receiver.answers = [403]
-    story = Story(Notifier([f"json://me:SECRET@{receiver.address}/SECRET"]))
+    story = Story(Notifier(f"json://me:SECRET@{receiver.address}/SECRET"))
     story.show(failure(), seconds=3)
-    assert until(story.output.problem) == "Could not deliver to notify URL 1 (json://…): it answered 403."
+    assert until(story.output.problem) == "Could not deliver to notify URL 1 (json://…): it answered 403 Forbidden."
     until(lambda: len(receiver.accepted) == 1 and not story.output.problem())
 
 
@@ -103,6 +142,6 @@ def test_an_unusable_url_is_refused_without_quoting_it(url, capfd):
 def test_apprise_takes_no_memory_until_there_is_something_to_say():
     source = (
         "import sys, sidecar.outputs.notify as notify; urls = ['json://127.0.0.1']\n"
-        "notify.Notifier(urls); print('apprise' in sys.modules)"
+        "notify.Notifier(urls[0]); print('apprise' in sys.modules)"
     )
     assert subprocess.check_output(python(source), text=True) == "False\n"

@@ -1,13 +1,14 @@
 import json
+import os
 import socket
+import subprocess
 import urllib.error
 from email.message import Message
 
 import pytest
 
 from sidecar.outputs import server as server_module
-from sidecar.outputs.scrapers import Scrapers
-from sidecar.outputs.server import MAX_CONNECTIONS, Server
+from sidecar.outputs.server import MAX_CONNECTIONS, Scrapers, Server
 from sidecar.settings import DEFAULT_PORT
 from tests.live import free_port, get
 from tests.replay import Replay
@@ -50,6 +51,43 @@ def test_a_web_page_that_points_its_own_name_at_loopback_gets_no_log_text():
     with connect(serve()) as client:
         client.sendall(b"GET /status HTTP/1.1\r\nHost: example.org\r\n\r\n")
         assert b" 403 " in client.recv(100)
+
+
+def status_for(user, host, server, route):
+    """The HTTP status that a process of that user gets."""
+    script = 'exec 3<>/dev/tcp/$0/$1; printf "GET $2 HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n" >&3; head -n 1 <&3'
+    answer = subprocess.check_output(["bash", "-c", script, host, str(port_of(server)), route], user=user, cwd="/")
+    return int(answer.split()[1])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+@pytest.mark.parametrize(
+    ("listen", "host"), [("127.0.0.1:0", "127.0.0.1"), ("127.0.0.1:0", "::ffff:127.0.0.1"), ("[::1]:0", "::1")]
+)
+def test_on_loopback_log_text_is_for_the_owner_and_root(monkeypatch, listen, host):
+    private, exposed = serve(listen), serve(listen, expose_status=True)
+    if private.url is None or (":" in host and serve("[::1]:0").url is None):
+        pytest.skip("this machine has no IPv6")
+    owner, other = 1234, 1235
+    monkeypatch.setattr(server_module.os, "geteuid", lambda: owner)
+    for route in ("/", "/status"):
+        assert [status_for(user, host, private, route) for user in (owner, 0, other)] == [200, 200, 403]
+        assert status_for(other, host, exposed, route) == 200
+    assert [status_for(other, host, private, route) for route in ("/metrics", "/healthz")] == [200, 200]
+
+
+def test_a_client_whose_user_cannot_be_told_gets_no_log_text(monkeypatch):
+    monkeypatch.setattr(server_module, "peer_user", lambda connection: None)
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        get(serve().url + "status")
+
+
+def test_the_open_routes_hold_no_log_text():
+    replay = Replay()
+    replay.print("Traceback (most recent call last):\n  File \"/PRIVATE/a.py\", line 1, in f\nKeyError: 'PRIVATE'")
+    replay.exit(1)
+    url = Server("127.0.0.1:0", False, replay.engine.history, replay.engine.snapshot()).url
+    assert ["PRIVATE" in get(url + route) for route in ("status", "metrics", "healthz")] == [True, False, False]
 
 
 def test_by_default_the_next_free_port_is_taken():

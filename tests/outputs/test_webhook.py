@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from sidecar.outputs import delivery, endpoint
+from sidecar.outputs import endpoint, retry
 from sidecar.outputs.webhook import Webhook
 from tests.live import free_port, until
 from tests.outputs.story import Story, failure, resolved
@@ -11,7 +11,7 @@ from tests.outputs.story import Story, failure, resolved
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(delivery, "FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(retry, "FIRST_RETRY_SECONDS", 0.05)
 
 
 def test_events_arrive_once_and_in_order_though_the_receiver_fails_at_first(receiver):
@@ -66,3 +66,20 @@ def test_a_silent_receiver_is_given_up_on_and_tried_again(monkeypatch):
         story.end()
         assert "no answer within" in until(story.output.problem)
         assert story.output.pending()
+
+
+@pytest.mark.parametrize(
+    ("value", "date", "seconds"),
+    [
+        ("30", "", 30),
+        (" 7 ", "", 7),
+        ("Wed, 21 Oct 2015 07:28:30 GMT", "Wed, 21 Oct 2015 07:28:00 GMT", 30),
+        ("Wednesday, 21-Oct-15 07:28:30 GMT", "Wed Oct 21 07:28:00 2015", 30),
+        ("Wed, 21 Oct 2015 07:28:30 GMT", "", 0),
+        ("soon", "", 0),
+        ("-5", "", 0),
+        ("Wed, 99 Oct 99999999999999999999 07:28:30 GMT", "", 0),
+    ],
+)
+def test_retry_after_is_read_as_seconds_or_as_a_date_on_the_receivers_clock(value, date, seconds):
+    assert endpoint.refusal(429, {"Retry-After": value, "Date": date}).retry_after == seconds

@@ -1,7 +1,7 @@
 import os
 import stat
 
-from sidecar.outputs.mirror import REFRESH_SECONDS
+from sidecar.outputs.metrics_push import REFRESH_SECONDS
 from sidecar.outputs.pushgateway import Pushgateway
 from sidecar.outputs.textfile import Textfile
 from sidecar.render.metrics import exposition
