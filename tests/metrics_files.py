@@ -5,7 +5,8 @@ import os
 import time
 
 from sidecar.observations import Reading, SourceStatus
-from sidecar.parsing.metrics_files.recognise import HEAD_BYTES, reader_for
+from sidecar.parsing.metrics_files.reader import FileHead
+from sidecar.parsing.metrics_files.registry import reader_for
 from tests.live import FIXTURES
 
 METRICS = FIXTURES / "metrics"
@@ -24,7 +25,7 @@ def pieces(data, cuts):
 def read(name, data, cuts=()):
     """The file's rows, and the reader that read them."""
     data = data.encode() if isinstance(data, str) else data
-    reader = reader_for(name, data[:HEAD_BYTES])
+    reader = reader_for(FileHead(name, data))
     return [*(row for piece in pieces(data, cuts) for row in reader.feed(piece)), *reader.finish()], reader
 
 

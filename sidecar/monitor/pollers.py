@@ -11,6 +11,8 @@ RETRY_SECONDS = 5.0
 
 
 class Poller:
+    """Polls one source until told to stop. Sources give their status at every poll; only a change is passed on."""
+
     def __init__(self, source: Source, deliver: Callable[[Observation], None], guard: Guard) -> None:
         self.name = source.name
         self._source, self._deliver, self._guard = source, deliver, guard
@@ -50,6 +52,8 @@ class Poller:
     def _pass_on(self, poll: Callable[[], Iterable[Observation]]) -> bool:
         for observation in poll():
             if isinstance(observation, SourceStatus) and observation.source == self.name:
+                if observation == self._status:
+                    continue
                 self._status = observation
             self._deliver(observation)
         return True

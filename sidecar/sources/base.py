@@ -10,7 +10,8 @@ class Source:
     """Reads one thing about a live job. The monitor polls each source in a thread of its own.
 
     A poll may block or raise: the monitor marks the source as down and the others go on. Polls that yield lazily are
-    held back while the engine is busy, so a large file is never in memory.
+    held back while the engine is busy, so a large file is never in memory. A source may yield its `SourceStatus` at
+    every poll: the monitor passes on only changes.
     """
 
     name: str
@@ -19,7 +20,7 @@ class Source:
 
     def __init__(self) -> None:
         self.wake = threading.Event()
-        """Set it to be polled before the interval is over."""
+        """Set this event to be polled before the interval is over."""
 
     def poll(self) -> Iterable[Observation]:
         raise NotImplementedError

@@ -1,28 +1,125 @@
-"""The job's NVIDIA GPUs: readings, Xid events, and whether the driver still answers."""
+"""The job's NVIDIA GPUs: which they are, their readings and Xid events, and whether the driver still answers."""
 
+import contextlib
+import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
+import psutil
 from msgspec.structs import replace
 
 from sidecar.model import BlindSpot, GpuReading
 from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
 from sidecar.sources.base import Source
-from sidecar.sources.gpu_share import GpuShare
+from sidecar.system import proc
 from sidecar.system.nvml import Device, Inventory, Measured, Nvml, Processes, Question, Unavailable, XidEvent
 from sidecar.system.process_tree import JobTree
 
+MAX_ENVIRONMENTS = 32
+HOST_PID_NAMESPACE = "pid:[4026531836]"
+
+Grant = dict[int, set[int]]
+"""GPU indices, each with the MIG instances that are meant, or none for the whole GPU."""
+
 POLL_SECONDS = 2.0
 NEVER_SECONDS = 86_400.0
-PATIENCE_SECONDS = 0.7
+REPLY_WAIT_SECONDS = 0.7
 STALE_SECONDS = 6.0
 """After this long without an answer, the last readings are withdrawn and the source is down."""
 POLLS_PER_SURVEY = 5
 """How often we ask again which GPUs are the job's."""
 MAX_RESTARTS = 3
 UNSEEN = "so GPU readings and hardware faults are not observed"
+
+
+def granted(environment: Mapping[str, str], devices: Sequence[Device]) -> Grant | None:
+    """The GPUs that this environment names. None if it names none in particular, or we cannot tell which."""
+    setting = environment.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        # Kubernetes' device plugin names a container's GPUs here.
+        setting = environment.get("NVIDIA_VISIBLE_DEVICES", "")
+        if not setting.startswith(("GPU-", "MIG-")):
+            return None
+    # CUDA numbers the fastest GPU first, and NVML goes by the bus. Among equals, CUDA does too.
+    same_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({d.name for d in devices}) == 1
+    grant: Grant = {}
+    for word in (word.strip() for word in setting.split(",")):
+        if word.isdecimal() and not same_order:
+            return None
+        # CUDA counts only the GPUs that it can open.
+        name = devices[int(word)].uuid if word.isdecimal() and int(word) < len(devices) else word
+        matches = [(device, instances) for device in devices if (instances := _named(name, device)) is not None]
+        if not matches and word.startswith("MIG-") and any(d.mig_instances is not None for d in devices):
+            return None
+        if len(matches) != 1:
+            break  # as CUDA does at the first entry that it cannot use
+        grant.setdefault(matches[0][0].index, set()).update(matches[0][1])
+    return grant
+
+
+def _named(word: str, device: Device) -> set[int] | None:
+    if word.startswith("MIG-GPU-"):
+        uuid, _, instance = word.removeprefix("MIG-").partition("/")
+        instance = instance.partition("/")[0]
+        return {int(instance)} if device.uuid.startswith(uuid) and instance.isdecimal() else None
+    if word.startswith("MIG-"):
+        return {number for uuid, number in (device.mig_instances or {}).items() if uuid.startswith(word)} or None
+    return set() if word == device.uuid or (word.startswith("GPU-") and device.uuid.startswith(word)) else None
+
+
+class JobGpus:
+    """Which of the machine's GPUs are the job's.
+
+    The driver's process lists are the best evidence. Until they show the job, its environment stands in.
+    """
+
+    def __init__(self, tree: JobTree, devices: Sequence[Device]) -> None:
+        self._tree, self._devices = tree, devices
+        self._grant = granted(os.environ, devices)
+        self._used: set[int] = set()
+        self._unlisted: set[int] = set()
+        self._taken: set[int] = set()
+
+    def read_environments(self) -> None:
+        """A launch script often sets the variable for its children only, or one value for each rank."""
+        found = []
+        for process in self._tree.members()[:MAX_ENVIRONMENTS]:
+            with contextlib.suppress(psutil.Error, OSError):
+                if environment := process.environ():
+                    found.append(granted(environment, self._devices))
+        if found:
+            grants = [grant for grant in found if grant is not None]
+            merged = {index: set().union(*(g.get(index, ()) for g in grants)) for grant in grants for index in grant}
+            self._grant = merged if grants else None
+
+    def note_processes(self, index: int, pids: Sequence[int] | None) -> None:
+        self._unlisted.discard(index)
+        self._taken.discard(index)
+        if pids is None:
+            self._unlisted.add(index)
+        elif any(map(self._tree.was_member, pids)):
+            self._used.add(index)
+        elif pids and self._tree.members() and _in_our_namespace(pids):
+            self._taken.add(index)
+
+    def watched(self) -> dict[int, bool]:
+        """The indices of the GPUs to watch, each with whether it is surely the job's."""
+        if self._used:
+            return dict.fromkeys(sorted(self._used | (self._unlisted & set(self._grant or ()))), True)
+        if self._grant is not None:
+            return dict.fromkeys(sorted(self._grant), True)
+        return {device.index: False for device in self._devices if device.index not in self._taken}
+
+    def concerns_job(self, event: XidEvent) -> bool:
+        instances = (self._grant or {}).get(event.index)
+        return event.index in self.watched() and (not instances or event.instance in (None, *instances))
+
+
+def _in_our_namespace(pids: Sequence[int]) -> bool:
+    """Inside a container, older drivers list the host's process ids, and then the job's own look like a stranger's."""
+    return proc.link("self", "ns/pid") == HOST_PID_NAMESPACE or all(map(psutil.pid_exists, pids))
 
 
 def unavailable_spot(reply: Unavailable) -> BlindSpot:
@@ -50,7 +147,7 @@ class GpuSource(Source):
         super().__init__()
         self._tree = tree
         self._nvml: Nvml | None = None
-        self._share: GpuShare | None = None
+        self._job_gpus: JobGpus | None = None
         self._devices: dict[int, Device] = {}
         self._unreadable: dict[int, str] = {}
         self._measured: dict[int, tuple[float, Measured]] = {}
@@ -62,10 +159,10 @@ class GpuSource(Source):
         if self._given_up:
             return
         nvml = self._nvml = self._nvml or Nvml()
-        self._listen(nvml, PATIENCE_SECONDS)
-        if self._share and not nvml.unanswered:
-            self._ask(nvml, self._share)
-            self._listen(nvml, PATIENCE_SECONDS)
+        self._listen(nvml, REPLY_WAIT_SECONDS)
+        if self._job_gpus and not nvml.unanswered:
+            self._ask(nvml, self._job_gpus)
+            self._listen(nvml, REPLY_WAIT_SECONDS)
         if nvml.ended:
             self._restarts += 1
             if self._restarts > MAX_RESTARTS and not self._given_up:
@@ -79,11 +176,13 @@ class GpuSource(Source):
             return
         nvml = self._nvml = self._nvml or Nvml()
         try:
-            self._listen(nvml, PATIENCE_SECONDS if self._share is None and nvml.silent_seconds < STALE_SECONDS else 0)
-            if self._share and not nvml.unanswered:
-                nvml.ask([("drain", None), *(("measure", index) for index in self._share.watched())])
-                self._listen(nvml, PATIENCE_SECONDS)
-            if self._share is None and not self._given_up:
+            self._listen(
+                nvml, REPLY_WAIT_SECONDS if self._job_gpus is None and nvml.silent_seconds < STALE_SECONDS else 0
+            )
+            if self._job_gpus and not nvml.unanswered:
+                nvml.ask([("drain", None), *(("measure", index) for index in self._job_gpus.watched())])
+                self._listen(nvml, REPLY_WAIT_SECONDS)
+            if self._job_gpus is None and not self._given_up:
                 self._given_up = BlindSpot("gpu_unresponsive", f"The GPU driver had not answered yet, {UNSEEN}.")
             observations = list(self._observations(nvml))
         finally:
@@ -97,20 +196,20 @@ class GpuSource(Source):
         if self._given_up:
             self.interval = NEVER_SECONDS
 
-    def _ask(self, nvml: Nvml, share: GpuShare) -> None:
+    def _ask(self, nvml: Nvml, job_gpus: JobGpus) -> None:
         survey = self._xids or self._polls < POLLS_PER_SURVEY or self._polls % POLLS_PER_SURVEY == 0
         self._polls += 1
         if survey:
-            share.read_environments()
+            job_gpus.read_environments()
         # The job's GPUs come first, so that a call stuck on another one is not taken for their fault.
-        watched = share.watched()
+        watched = job_gpus.watched()
         questions: list[Question] = [("measure", index) for index in watched]
         if survey:
             questions += [("processes", index) for index in sorted(self._devices, key=lambda i: i not in watched)]
         nvml.ask(questions)
 
-    def _listen(self, nvml: Nvml, patience: float) -> None:
-        for reply in nvml.replies(patience):
+    def _listen(self, nvml: Nvml, timeout: float) -> None:
+        for reply in nvml.replies(timeout):
             match reply:
                 case Unavailable():
                     self._given_up = unavailable_spot(reply)
@@ -120,24 +219,24 @@ class GpuSource(Source):
                     self._take_inventory(reply)
                 case Measured():
                     self._measured[reply.reading.index] = time.monotonic(), reply
-                case Processes() if self._share:
-                    self._share.note_processes(reply.index, reply.pids)
+                case Processes() if self._job_gpus:
+                    self._job_gpus.note_processes(reply.index, reply.pids)
                 case XidEvent():
                     self._xids[reply] += 1
 
     def _take_inventory(self, inventory: Inventory) -> None:
         devices = {device.index: device for device in inventory.devices}
-        if self._share is None or devices != self._devices:
-            self._share = GpuShare(self._tree, inventory.devices)
+        if self._job_gpus is None or devices != self._devices:
+            self._job_gpus = JobGpus(self._tree, inventory.devices)
         self._devices, self._unreadable = devices, inventory.unreadable
 
     def _observations(self, nvml: Nvml) -> Iterator[Observation]:
-        watched = self._share.watched() if self._share else {}
-        if self._share:
+        watched = self._job_gpus.watched() if self._job_gpus else {}
+        if self._job_gpus:
             unsure = frozenset(self._devices[index].uuid for index, sure in watched.items() if not sure)
             yield GpuSweep(gpus=tuple(map(self._reading, watched)), unsure=unsure)
             for event, count in self._xids.items():
-                if self._share.concerns_job(event):
+                if self._job_gpus.concerns_job(event):
                     yield Xid(uuid=self._devices[event.index].uuid, code=event.code, count=count)
             self._xids.clear()
             for index, (_, measured) in self._measured.items():
@@ -146,7 +245,7 @@ class GpuSource(Source):
         silent = 0.0 if nvml.ended else nvml.silent_seconds
         asked, stuck_on = nvml.unanswered[0] if silent else (None, None)
         yield DriverSilence(seconds=silent if stuck_on in (None, *watched) else 0.0, starting=asked == "start")
-        if self._share or self._given_up or silent > STALE_SECONDS:
+        if self._job_gpus or self._given_up or silent > STALE_SECONDS:
             up = not (self._given_up or nvml.ended or silent > STALE_SECONDS)
             yield SourceStatus(source=self.name, up=up, blind_spots=tuple(self._blind_spots(watched, silent)))
 

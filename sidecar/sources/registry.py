@@ -8,7 +8,7 @@ from pathlib import Path
 from sidecar.settings import Settings
 from sidecar.sources.base import Source
 from sidecar.sources.captured_job import CapturedLogs, CapturedSource
-from sidecar.sources.discovery import folders_named_by
+from sidecar.sources.files.finding import folders_named_by
 from sidecar.sources.gpu import GpuSource
 from sidecar.sources.logs import LogSource
 from sidecar.sources.metrics_files import MetricsSource

@@ -1,5 +1,8 @@
-"""What the job can run out of: memory, shared memory and disk space."""
+"""What the job can run out of: memory, shared memory and disk space. Also the kernel's count of OOM kills."""
 
+import contextlib
+import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from threading import Thread
@@ -8,10 +11,9 @@ import psutil
 
 from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
-from sidecar.observations.hardware import Capacity
+from sidecar.observations.hardware import Capacity, OomKills
 from sidecar.sources.base import Source
-from sidecar.sources.oom import OomCounters, resident_bytes
-from sidecar.system.cgroup import Cgroup, Layout, find_cgroup, membership, tightest_memory
+from sidecar.system.cgroup import Cgroup, CgroupFiles, find_cgroup, host_oom_kills, membership, tightest_memory
 from sidecar.system.disks import Disks, measure
 from sidecar.system.process_tree import JobTree
 
@@ -23,8 +25,11 @@ FAST_SHARE = 0.02
 EAGER_POLLS = 4
 POLLS_PER_SURVEY = 5
 MAX_WEIGHED_PROCESSES = 16
-DISK_PATIENCE_SECONDS = 1.0
+DISK_WAIT_SECONDS = 1.0
 STUCK_POLLS = 5
+
+DYING_SECONDS = 0.2
+"""The counter rises just before the victim is signalled."""
 
 
 class ResourceSource(Source):
@@ -35,7 +40,7 @@ class ResourceSource(Source):
         super().__init__()
         self._tree, self._disks, self._oom = tree, Disks(folders), OomCounters(tree)
         self._trainer: psutil.Process | None = None
-        self._membership: tuple[Layout, str] | None = None
+        self._membership: tuple[CgroupFiles, str] | None = None
         self._cgroup: Cgroup | None = None
         self._disk_reader: Thread | None = None
         self._disk_capacities: list[Capacity] = []
@@ -44,7 +49,7 @@ class ResourceSource(Source):
 
     def poll(self) -> Iterator[Observation]:
         self._polls += 1
-        kills = self._oom.look()
+        kills = self._oom.new_kills()
         if kills.in_cgroup or kills.on_host:
             yield kills
         due = self._polls <= EAGER_POLLS or self._polls % POLLS_PER_SURVEY == 0 or self._trainer is None
@@ -58,7 +63,7 @@ class ResourceSource(Source):
         self.interval = BUSY_SECONDS if filling or self._polls < EAGER_POLLS else CALM_SECONDS
 
     def last_poll(self) -> Iterator[Observation]:
-        yield self._oom.look()
+        yield self._oom.new_kills()
         # What a job that died of a bus error left there may explain it.
         if shared_memory := measure(self._disks.shared_memory):
             yield shared_memory
@@ -92,7 +97,7 @@ class ResourceSource(Source):
         if self._disk_reader is None or not self._disk_reader.is_alive():
             self._disk_reader = Thread(target=read, name="disks", daemon=True)
             self._disk_reader.start()
-            self._disk_reader.join(DISK_PATIENCE_SECONDS)
+            self._disk_reader.join(DISK_WAIT_SECONDS)
         self._stuck_polls = self._stuck_polls + 1 if self._disk_reader.is_alive() else 0
         capacities, self._disk_capacities = self._disk_capacities, []
         return capacities
@@ -109,3 +114,72 @@ class ResourceSource(Source):
         if self._stuck_polls >= STUCK_POLLS:
             message = f"The file system of {self._disks.touching} does not answer, so disk space is not watched."
             yield BlindSpot("disk_unresponsive", message)
+
+
+def resident_bytes(process: psutil.Process) -> int:
+    """0 for a process that has ended, or is giving its memory back, which can take many seconds."""
+    try:
+        return process.memory_info().rss
+    except (psutil.Error, OSError):
+        return 0
+
+
+def _rise(before: int | None, now: int | None) -> int | None:
+    return None if before is None or now is None else max(0, now - before)
+
+
+def _is_our_helper(process: psutil.Process) -> bool:
+    """Our helpers are bare interpreters (`python -S`), started by the monitor or the relay."""
+    if process.ppid() not in (os.getpid(), os.getppid()):
+        return False
+    return any(word.startswith("-") and "S" in word for word in process.cmdline()[1:3])
+
+
+class OomCounters:
+    """Follows the kernel's OOM counters, and notes which of the job's processes died when they rose."""
+
+    def __init__(self, tree: JobTree) -> None:
+        self._tree = tree
+        self._cgroup: Cgroup | None = None
+        self._in_cgroup: int | None = None
+        self._on_host: int | None = None
+        self._shared = True
+        self._ancestors: set[int] | None = None
+        self._members: list[psutil.Process] = []
+
+    def follow(self, cgroup: Cgroup | None) -> None:
+        """Called while the job lives. Counting only starts then: a first look after its death proves nothing."""
+        if self._on_host is None:
+            self._on_host = host_oom_kills()
+        if cgroup != self._cgroup:
+            self._cgroup, self._in_cgroup = cgroup, cgroup.oom_kills() if cgroup else None
+        self._members = self._tree.members()
+        self._shared = cgroup is None or self._has_other_processes(cgroup)
+
+    def new_kills(self) -> OomKills:
+        in_cgroup = self._cgroup.oom_kills() if self._cgroup else None
+        on_host = None if self._on_host is None else host_oom_kills()
+        rises = _rise(self._in_cgroup, in_cgroup), _rise(self._on_host, on_host)
+        self._in_cgroup, self._on_host = in_cgroup, on_host
+        before, self._members = self._members, self._tree.members()
+        root, lost = self._tree.root, set()
+        if any(rises):
+            time.sleep(DYING_SECONDS)
+            lost = {process.pid for process in (*before, *self._members) if not resident_bytes(process)}
+        return OomKills(
+            in_cgroup=rises[0],
+            on_host=rises[1],
+            cgroup=self._cgroup.name if self._cgroup else None,
+            shared=self._shared,
+            lost_pids=tuple(sorted(lost - {root.pid if root else 0})),
+            job_gone=any(rises) and root is not None and not resident_bytes(root),
+        )
+
+    def _has_other_processes(self, cgroup: Cgroup) -> bool:
+        """Whether the job shares its cgroup. Our own processes, and whatever started the job or us, do not count."""
+        with contextlib.suppress(psutil.Error, OSError):
+            if self._ancestors is None:
+                self._ancestors = {p.pid for child in (psutil.Process(), *self._members[:1]) for p in child.parents()}
+            strangers = set(cgroup.pids()) - self._ancestors - {os.getpid(), *(p.pid for p in self._members)}
+            return not all(_is_our_helper(psutil.Process(pid)) for pid in strangers)
+        return True

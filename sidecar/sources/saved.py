@@ -5,39 +5,24 @@ import gzip
 import io
 import itertools
 import os
-import re
 import stat
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from typing import BinaryIO, cast
 
 from sidecar.model import UserError
 from sidecar.observations import LogChunk, LogEnd, Observation, SourceStatus
-from sidecar.parsing.metrics_files.json_lines import JsonLinesReader
+from sidecar.parsing.metrics_files.reader import FileHead, ReadAs, Row, RowReader, quantities_in
 from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
-from sidecar.parsing.metrics_files.recognise import (
-    HEAD_BYTES,
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    binary_kind,
-    carries_log_messages,
-    is_training_record,
-    quantities_in,
-    reader_for,
-)
-from sidecar.parsing.metrics_files.records import RecordReader
-from sidecar.parsing.metrics_files.rows import Row, RowReader
-from sidecar.parsing.metrics_files.table import TableReader
-from sidecar.sources.files.naming import checkpoint_of, damage_in, shown, summed_up, unrotated
+from sidecar.parsing.metrics_files.registry import reader_for
+from sidecar.sources.files.naming import checkpoint_of, shown, summed_up, unrotated
 from sidecar.sources.files.run_folder import oldest_first, run_files
 
 CHUNK_BYTES = 1 << 20
 STDIN = "-"
 _GZIP_MARK = b"\x1f\x8b"
-_FAILURE_WORDS = re.compile(rb"Traceback|Error|Exception|Assertion|Segmentation|Killed|Aborted")
 
 
 class _NotUnderstood(Exception):
@@ -45,6 +30,8 @@ class _NotUnderstood(Exception):
 
 
 class SavedRun:
+    """Reads files and folders as one run. A named file must be understood; one found in a folder may be skipped."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._troubles: defaultdict[str, list[str]] = defaultdict(list)
         self._histories: defaultdict[str, RowHistory] = defaultdict(RowHistory)
@@ -103,48 +90,35 @@ class SavedRun:
         return self._first_paths.setdefault(os.path.realpath(path), path)
 
     def _read(self, path: str, *, named: bool) -> Iterator[Observation]:
-        name = os.path.basename(unrotated(path)).lower()
         chunks = self._chunks(path)
         first = next(chunks, b"")
-        head, chunks = first[:HEAD_BYTES], itertools.chain([first], chunks)
-        reader = reader_for(name, head)
-        if reader is None and (kind := binary_kind(head)):
-            raise _NotUnderstood(f"it is {kind}, not a log or a metrics file")
-        if reader is None and name.endswith(".json") and head.strip():
+        head, chunks = FileHead(unrotated(path), first), itertools.chain([first], chunks)
+        reader = reader_for(head)
+        if reader is None and head.binary_kind:
+            raise _NotUnderstood(f"it is {head.binary_kind}, not a log or a metrics file")
+        if reader is None and head.name.endswith(".json") and head.data.strip():
             raise _NotUnderstood("it is neither JSON Lines, a JSON array of rows nor a trainer_state.json")
-        if reader is None or (isinstance(reader, JsonLinesReader) and self._is_log(path, name, head, named=named)):
-            yield from (LogChunk(source=_name(path), data=data) for data in chunks)
-            yield LogEnd(source=_name(path))
-        elif isinstance(reader, TableReader) and not name.endswith(TABLE_SUFFIXES):
-            yield from _printed_table(path, reader, chunks)
-        elif named or is_training_record(name, reader, head):
+        read_again = None if _size(path) is None else lambda: self._chunks(path, counted=False)
+        read_as = reader.read_as(head, read_again, named=named) if reader else ReadAs.LOG
+        if reader is None or ReadAs.LOG in read_as:
+            yield from _log(path, chunks, reader if ReadAs.ROWS in read_as else None)
+        elif named or reader.records_training(head):
             yield from self._metrics(path, reader, chunks, head)
         else:
             raise _NotUnderstood("it holds no training loss")
 
-    def _is_log(self, path: str, name: str, head: bytes, *, named: bool) -> bool:
-        """JSON lines are read for progress in a log too, so in doubt they are one."""
-        if not name.endswith(JSON_SUFFIXES) or _size(path) is None:
-            return True
-        if not named and not is_training_record(name, JsonLinesReader(), head):
-            return carries_log_messages(head) and "log" in name  # or else a data set, which may say anything
-        already_read = self.read_bytes
-        found = carries_log_messages(head) or any(map(_FAILURE_WORDS.search, self._chunks(path)))
-        self.read_bytes = already_read
-        return found
-
-    def _metrics(self, path: str, reader: RowReader, chunks: Iterator[bytes], head: bytes) -> Iterator[Observation]:
+    def _metrics(self, path: str, reader: RowReader, chunks: Iterator[bytes], head: FileHead) -> Iterator[Observation]:
         rows = _all_rows(reader, chunks)
         first = next((row for row in rows if quantities_in(row.values)), None)
-        if first is None and head.strip() and (reason := _why_no_rows(reader)):
+        if first is None and head.data.strip() and (reason := reader.why_no_rows()):
             raise _NotUnderstood(reason)
         rows = itertools.chain([first] if first else [], rows)
         if checkpoint := checkpoint_of(path):
             rows = self._histories[checkpoint[0]].new_rows(rows)
-        yield from RowInterpreter(_name(path), PurePath(path)).readings(rows)
-        self._troubles["corrupt_record"] += damage_in(_name(path), reader)
+        yield from RowInterpreter(_name(path), held_out=reader.is_held_out()).readings(rows)
+        self._troubles["corrupt_record"] += reader.damage_report(_name(path))
 
-    def _chunks(self, path: str) -> Iterator[bytes]:
+    def _chunks(self, path: str, *, counted: bool = True) -> Iterator[bytes]:
         if path == STDIN and sys.stdin is None:
             raise _NotUnderstood("it is closed")
         with contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:
@@ -152,7 +126,9 @@ class SavedRun:
             position = file.tell() if file.seekable() else 0
             for data in self._unzipped(path, file) if zipped else iter(lambda: file.read(CHUNK_BYTES), b""):
                 reached = file.tell() if file.seekable() else position + len(data)
-                self.read_bytes, position = self.read_bytes + reached - position, reached
+                if counted:
+                    self.read_bytes += reached - position
+                position = reached
                 yield data
 
     def _unzipped(self, path: str, file: BinaryIO) -> Iterator[bytes]:
@@ -172,33 +148,21 @@ class SavedRun:
         yield bytes(held)
 
 
-def _printed_table(path: str, reader: TableReader, chunks: Iterator[bytes]) -> Iterator[Observation]:
-    """A table under another name may be what a job printed, with a traceback below it: it is read as both."""
-    interpreter = RowInterpreter(_name(path), PurePath(path))
+def _log(path: str, chunks: Iterator[bytes], reader: RowReader | None) -> Iterator[Observation]:
+    """With a reader, the log's rows are passed on too."""
+    name = _name(path)
+    interpreter = RowInterpreter(name, held_out=bool(reader and reader.is_held_out()))
     for data in chunks:
-        yield from interpreter.readings(reader.feed(data))
-        yield LogChunk(source=_name(path), data=data)
-    yield from interpreter.readings(reader.finish())
-    yield LogEnd(source=_name(path))
+        yield from interpreter.readings(reader.feed(data) if reader else ())
+        yield LogChunk(source=name, data=data)
+    yield from interpreter.readings(reader.finish() if reader else ())
+    yield LogEnd(source=name)
 
 
 def _all_rows(reader: RowReader, chunks: Iterator[bytes]) -> Iterator[Row]:
     for data in chunks:
         yield from reader.feed(data)
     yield from reader.finish()
-
-
-def _why_no_rows(reader: RowReader) -> str | None:
-    """None for a sound file that has no rows yet."""
-    if isinstance(reader, TableReader) and not reader.header:
-        return "no row of it is a header with a column for the loss, the step or the epoch"
-    if isinstance(reader, JsonLinesReader):
-        return "none of its records has a number for the loss, the step or the epoch"
-    if reader.damaged and not isinstance(reader, RecordReader):
-        return f"it has no row that can be read (the first bad one is at {reader.first_damage})"
-    if isinstance(reader, RecordReader) and reader.damaged and not reader.sound_records:
-        return "it is named like a TensorBoard or VisualDL file, but holds no sound record"
-    return None
 
 
 def _name(path: str) -> str:

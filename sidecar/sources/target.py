@@ -12,11 +12,12 @@ import psutil
 from sidecar.model import BlindSpot, UserError
 from sidecar.observations import JobExit, Observation, SourceStatus
 from sidecar.sources.base import Source
-from sidecar.sources.files import processes
-from sidecar.sources.files.cursor import STAMP_SLACK
+from sidecar.sources.files.owner import is_sidecar, is_viewer
+from sidecar.sources.files.tailer import STAMP_SLACK
+from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
-EXIT_FILE_PATIENCE = 2.0
+EXIT_FILE_WAIT_SECONDS = 2.0
 """Seconds that a shell wrapper is given to write down the status of a process that has ended."""
 EXIT_FILE_INTERVAL = 0.05
 SEARCH_INTERVAL = 1.0
@@ -33,7 +34,6 @@ class TargetSource(Source):
         self._process: psutil.Process | None = None
         self._started_at = 0.0
         self._ended = False
-        self._status: SourceStatus | None = None
         self._search_at = 0.0
         if pid is not None:
             self._adopt(_process(pid))
@@ -45,9 +45,7 @@ class TargetSource(Source):
             self._search_at = time.monotonic() + SEARCH_INTERVAL
             if found := _topmost_match(self._pattern):
                 self._adopt(found)
-        if (status := self._current_status()) != self._status:
-            self._status = status
-            yield status
+        yield self._status()
         yield from self._exit(expected=False)
 
     def last_poll(self) -> Iterable[Observation]:
@@ -56,25 +54,25 @@ class TargetSource(Source):
     def _adopt(self, process: psutil.Process) -> None:
         self._process = process
         self._tree.adopt(process.pid)
-        if lineage := processes.lineage_of(process.pid):
-            self._started_at = lineage.started_at
+        if stat := proc.stat_of(process.pid):
+            self._started_at = stat.started_at
 
-    def _current_status(self) -> SourceStatus:
+    def _status(self) -> SourceStatus:
         if self._pattern and not self._process:
             waiting = BlindSpot("no_match", f"No process has matched --match '{self._pattern.pattern}'.")
             return SourceStatus(source=self.name, up=False, blind_spots=(waiting,))
         return SourceStatus(source=self.name, up=True)
 
     def _exit(self, *, expected: bool) -> list[Observation]:
-        gone, seen = _fate(self._process) if self._process else (False, None)
-        written = self._written_status(EXIT_FILE_PATIENCE if gone or expected else 0)
+        gone, seen = _how_it_ended(self._process) if self._process else (False, None)
+        written = self._written_status(EXIT_FILE_WAIT_SECONDS if gone or expected else 0)
         if written is None and not gone:
             return []
         self._ended = True
         return [JobExit.from_shell_status(written) if written is not None else seen or JobExit(code=None)]
 
-    def _written_status(self, patience: float) -> int | None:
-        deadline = time.monotonic() + patience
+    def _written_status(self, timeout: float) -> int | None:
+        deadline = time.monotonic() + timeout
         while self._exit_file:
             with contextlib.suppress(OSError, ValueError):
                 # A restarted container finds its predecessor's file.
@@ -108,10 +106,10 @@ def _topmost_match(pattern: re.Pattern[str]) -> psutil.Process | None:
     """The oldest matching process with no matching ancestor: the launcher, not a rank or a loader worker."""
     me = os.getpid()
     matching: dict[int, list[int]] = {}
-    for pid in processes.all_pids() - {me, *processes.ancestors_of(me)}:
-        command = processes.command_of(pid)
+    for pid in proc.list_processes().keys() - {me, *proc.ancestors_of(me)}:
+        command = proc.command_of(pid)
         if command and pattern.search(" ".join(command)) and not _only_mentions(pattern, command):
-            matching[pid] = processes.ancestors_of(pid)
+            matching[pid] = proc.ancestors_of(pid)
     found = []
     for pid, ancestors in matching.items():
         if me not in ancestors and matching.keys().isdisjoint(ancestors):
@@ -123,13 +121,13 @@ def _topmost_match(pattern: re.Pattern[str]) -> psutil.Process | None:
 
 def _only_mentions(pattern: re.Pattern[str], command: list[str]) -> bool:
     """`vim train.py` is not the job, unless it is the editor itself that the pattern asks for."""
-    if processes.is_sidecar(command):
+    if is_sidecar(command):
         return True
     asked_for = (found := pattern.search(" ".join(command))) and found.start() < len(command[0])
-    return processes.is_onlooker(command) and not asked_for
+    return is_viewer(command) and not asked_for
 
 
-def _fate(process: psutil.Process) -> tuple[bool, JobExit | None]:
+def _how_it_ended(process: psutil.Process) -> tuple[bool, JobExit | None]:
     """Whether the process has ended, and how if its parent has not collected the status yet."""
     try:
         if not process.is_running():
@@ -138,11 +136,5 @@ def _fate(process: psutil.Process) -> tuple[bool, JobExit | None]:
             return False, None
     except psutil.NoSuchProcess:
         return True, None
-    try:
-        # To those who may not inspect the process the kernel shows a status of 0. It refuses them this link too.
-        os.readlink(f"/proc/{process.pid}/ns/pid")
-        status = int(Path(f"/proc/{process.pid}/stat").read_bytes().split()[-1])
-    except (OSError, ValueError):
-        return True, None
-    code = os.waitstatus_to_exitcode(status)
-    return True, JobExit.from_returncode(code)
+    code = proc.returncode_of(process.pid)
+    return True, None if code is None else JobExit.from_returncode(code)

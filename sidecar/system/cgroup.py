@@ -1,6 +1,5 @@
 """The memory that a process may use, under cgroup v1 or v2 and on the host, and the kernel's count of OOM kills."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,13 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from sidecar.observations.hardware import HOST, Capacity
+from sidecar.system.proc import ROOT, number_after, read_file
 
-PROC = Path("/proc")
 MAX_LISTED_PROCESSES = 4096
-READ_BYTES = 1 << 16
 
 
-class Layout(NamedTuple):
+class CgroupFiles(NamedTuple):
     """The names of one cgroup version's files and counters."""
 
     version: int
@@ -26,7 +24,7 @@ class Layout(NamedTuple):
     reclaimable: tuple[str, ...]
 
 
-V1 = Layout(
+V1 = CgroupFiles(
     1,
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
@@ -35,7 +33,7 @@ V1 = Layout(
     "memory.oom_control",
     ("total_active_file", "total_inactive_file"),
 )
-V2 = Layout(
+V2 = CgroupFiles(
     2,
     "memory.max",
     "memory.current",
@@ -46,33 +44,14 @@ V2 = Layout(
 )
 
 
-def _read(*parts: str | Path) -> str:
-    """The start of a kernel file, or nothing. This runs all the time, and `open()` costs several times as much."""
-    try:
-        descriptor = os.open("/".join(map(str, parts)), os.O_RDONLY)
-    except OSError:
-        return ""
-    text = b""
-    with contextlib.suppress(OSError):
-        while len(text) < READ_BYTES * 16 and (more := os.read(descriptor, READ_BYTES)):
-            text += more
-    os.close(descriptor)
-    return os.fsdecode(text)
-
-
 def _number(folder: Path, name: str) -> int | None:
-    text = _read(folder, name).strip()
+    text = read_file(folder / name).strip()
     return int(text) if text.isdecimal() else None
 
 
-def _field(text: str, name: str) -> int | None:
-    words = f"\n{text}".partition(f"\n{name} ")[2].split(maxsplit=1)
-    return int(words[0]) if words and words[0].isdecimal() else None
-
-
-def host_memory(proc: Path = PROC) -> Capacity | None:
-    text = _read(proc, "meminfo")
-    total, available, swap = (_field(text, name) for name in ("MemTotal:", "MemAvailable:", "SwapFree:"))
+def host_memory(proc: Path = ROOT) -> Capacity | None:
+    text = read_file(proc / "meminfo")
+    total, available, swap = (number_after(text, name) for name in ("MemTotal:", "MemAvailable:", "SwapFree:"))
     if not total or available is None:
         return None
     used, limit = (total - available) * 1024, total * 1024
@@ -81,21 +60,21 @@ def host_memory(proc: Path = PROC) -> Capacity | None:
     )
 
 
-def host_oom_kills(proc: Path = PROC) -> int | None:
-    return _field(_read(proc, "vmstat"), "oom_kill")
+def host_oom_kills(proc: Path = ROOT) -> int | None:
+    return number_after(read_file(proc / "vmstat"), "oom_kill")
 
 
 class Cgroup(NamedTuple):
-    layout: Layout
+    layout: CgroupFiles
     name: str
     levels: tuple[Path, ...]
-    """Its folder, then those of its ancestors as far as we can see them."""
+    """The cgroup's folder, then those of its ancestors as far as we can see them."""
 
     def oom_kills(self) -> int | None:
-        return _field(_read(self.levels[0], self.layout.events), "oom_kill")
+        return number_after(read_file(self.levels[0] / self.layout.events), "oom_kill")
 
     def pids(self) -> list[int]:
-        return list(map(int, _read(self.levels[0], "cgroup.procs").split()[:MAX_LISTED_PROCESSES]))
+        return list(map(int, read_file(self.levels[0] / "cgroup.procs").split()[:MAX_LISTED_PROCESSES]))
 
     def capacities(self, host: Capacity) -> Iterator[Capacity]:
         """One for each level with a limit: Slurm and Kubernetes set theirs above the process's own cgroup."""
@@ -104,11 +83,11 @@ class Cgroup(NamedTuple):
             limit = _number(folder, layout.limit)
             if layout is V1 and folder is self.levels[-1] and self.name.count("/") > height:
                 # A container's view ends below its Pod, but v1 tells the tightest limit above.
-                limit = _field(_read(folder, "memory.stat"), "hierarchical_memory_limit") or limit
+                limit = number_after(read_file(folder / "memory.stat"), "hierarchical_memory_limit") or limit
             if not limit or limit >= host.limit_bytes or (usage := _number(folder, layout.usage)) is None:
                 continue
-            stat = _read(folder, "memory.stat")
-            reclaimable = sum(_field(stat, name) or 0 for name in layout.reclaimable)
+            stat = read_file(folder / "memory.stat")
+            reclaimable = sum(number_after(stat, name) or 0 for name in layout.reclaimable)
             if layout is V1:
                 # v1 does not say how much of this is reclaimable, and a job that opens millions of files fills it.
                 reclaimable += _number(folder, "memory.kmem.usage_in_bytes") or 0
@@ -130,27 +109,27 @@ class Cgroup(NamedTuple):
         return max(0, min(on_host, limit - usage - (memory_free if self.layout is V1 else 0)))
 
 
-def tightest_memory(cgroup: Cgroup | None, proc: Path = PROC) -> Capacity | None:
+def tightest_memory(cgroup: Cgroup | None, proc: Path = ROOT) -> Capacity | None:
     """The limit that the process would reach first."""
     if (host := host_memory(proc)) is None:
         return None
     return min([*(cgroup.capacities(host) if cgroup else ()), host], key=lambda capacity: capacity.free_bytes)
 
 
-def membership(pid: int, proc: Path = PROC) -> tuple[Layout, str] | None:
+def membership(pid: int, proc: Path = ROOT) -> tuple[CgroupFiles, str] | None:
     """The version and name of the process's memory cgroup. A machine with both keeps memory under v1."""
-    entries = [line.split(":", 2) for line in _read(proc, str(pid), "cgroup").splitlines() if line.count(":") >= 2]
+    entries = [line.split(":", 2) for line in read_file(f"{proc}/{pid}/cgroup").splitlines() if line.count(":") >= 2]
     in_v1 = [(V1, name) for _, controllers, name in entries if "memory" in controllers.split(",")]
     return next(iter(in_v1 + [(V2, name) for _, controllers, name in entries if not controllers]), None)
 
 
-def find_cgroup(pid: int, proc: Path = PROC) -> Cgroup | None:
+def find_cgroup(pid: int, proc: Path = ROOT) -> Cgroup | None:
     """Through our own mounts, or else the process's: another container's cgroup is only mounted there."""
     if (member := membership(pid, proc)) is None:
         return None
     layout, name = member
     for viewer, prefix in (("self", ""), (str(pid), f"{proc}/{pid}/root")):
-        for root, mount in _mounts(_read(proc, viewer, "mountinfo"), layout):
+        for root, mount in _mounts(read_file(proc / viewer / "mountinfo"), layout):
             if not PurePosixPath(name).is_relative_to(root):
                 continue
             below = PurePosixPath(name).relative_to(root).parts
@@ -164,7 +143,7 @@ def find_cgroup(pid: int, proc: Path = PROC) -> Cgroup | None:
     return None
 
 
-def _mounts(mountinfo: str, layout: Layout) -> Iterator[tuple[str, str]]:
+def _mounts(mountinfo: str, layout: CgroupFiles) -> Iterator[tuple[str, str]]:
     for line in mountinfo.splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sidecar.observations.hardware import Capacity, Resource
+from sidecar.system import proc
 
 SHARED_MEMORY = "/dev/shm"
 MAX_FILESYSTEMS = 16
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     folder: str
     """As the job knows it."""
     prefix: str = ""
-    """How we reach it, when the job has mounts of its own."""
+    """How we reach the folder, when the job has mounts of its own."""
 
 
 def measure(place: Place) -> Capacity | None:
@@ -43,21 +43,14 @@ def measure(place: Place) -> Capacity | None:
 
 
 def _view_of(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        if os.readlink(f"/proc/{pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
-            return f"/proc/{pid}/root"
-    return ""
+    """The prefix through which we reach the process's paths, if it has mounts of its own."""
+    return proc.path_of(pid, "root") if proc.link(pid, "ns/mnt") not in ("", proc.link("self", "ns/mnt")) else ""
 
 
 def _folders_written_by(pid: int) -> Iterator[str]:
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-        for descriptor in itertools.islice(descriptors, MAX_DESCRIPTORS):
-            with contextlib.suppress(OSError):
-                # The link's own mode says how the file was opened.
-                if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                    path = os.readlink(descriptor.path)
-                    if path.startswith("/") and not path.startswith(("/memfd:", "/proc/")) and descriptor.is_file():
-                        yield os.path.dirname(path)
+    for path, _ in proc.written_files(pid, MAX_DESCRIPTORS):
+        if path.startswith("/") and not path.startswith(("/memfd:", "/proc/")):
+            yield os.path.dirname(path)
 
 
 class Disks:
@@ -77,8 +70,8 @@ class Disks:
         self.shared_memory = Place("shm", SHARED_MEMORY, prefix)
         self._add(found, self.shared_memory)
         folders = [(folder, "") for folder in self._folders]
-        with contextlib.suppress(OSError):
-            folders += [(os.readlink(f"/proc/{pid}/cwd"), prefix) for pid in pids[:1]]
+        if pids and (working_folder := proc.folder_of(pids[0])):
+            folders.append((working_folder, prefix))
         for folder, view in folders:
             self.touching = folder
             # An output folder may not exist yet. One that we may not write to holds the job's input.

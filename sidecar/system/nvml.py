@@ -68,7 +68,10 @@ Reply = Inventory | Unavailable | Measured | Processes | XidEvent | Drained
 
 
 class Nvml:
-    """A thread would not do: one that is stuck inside the driver keeps its whole process from ending."""
+    """Starts the worker process, sends it questions and collects its replies.
+
+    A thread would not do: one that is stuck inside the driver keeps its whole process from ending.
+    """
 
     def __init__(self) -> None:
         binding = importlib.util.find_spec("pynvml")
@@ -112,9 +115,9 @@ class Nvml:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._questions, "".join(f"{what} {gpu}\n" for what, gpu in asked).encode())
 
-    def replies(self, patience: float) -> list[Reply]:
-        """All that has arrived, after waiting up to `patience` seconds for the open questions."""
-        deadline = time.monotonic() + patience
+    def replies(self, timeout: float) -> list[Reply]:
+        """All that has arrived, after waiting up to `timeout` seconds for the open questions."""
+        deadline = time.monotonic() + timeout
         replies: list[Reply] = []
         while not self.ended and len(replies) < MAX_REPLIES_AT_ONCE:
             wait = max(0.0, deadline - time.monotonic()) if self.unanswered else 0.0

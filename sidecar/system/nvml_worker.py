@@ -42,7 +42,7 @@ def send(message: str, **fields: object) -> None:
         print(json.dumps({"type": message, **fields}), file=_replies, flush=True)
 
 
-class Device:
+class OpenDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -109,7 +109,7 @@ class Device:
 
 
 class Events:
-    def __init__(self, devices: dict[int, Device]) -> None:
+    def __init__(self, devices: dict[int, OpenDevice]) -> None:
         self._indices = {self._address(device.handle): index for index, device in devices.items()}
         self.set = None
         with contextlib.suppress(pynvml.NVMLError):
@@ -156,7 +156,7 @@ def main() -> None:
     devices, unreadable, version = {}, {}, None
     for index in range(count):
         try:
-            devices[index] = Device(index)
+            devices[index] = OpenDevice(index)
         except pynvml.NVMLError as error:
             unreadable[index] = str(error)
     with contextlib.suppress(pynvml.NVMLError):

@@ -1,133 +1,229 @@
-"""What /proc says about one process's threads, waits and open files. Whatever cannot be read is left unknown."""
+"""The one reader of /proc. Whatever cannot be read comes back empty or as None.
+
+psutil gives most of this too, but costs several times as much, which adds up over every process of a machine.
+"""
 
 import contextlib
+import itertools
 import os
-import platform
-import re
-from collections.abc import Mapping
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-from sidecar.observations.processes import ProcessDetail, ProcessSample, ProcessState, ThreadSample, Wait
+import psutil
 
-MAX_THREADS = 512
+from sidecar.observations.processes import ProcessState, ThreadSample
+
+ROOT = Path("/proc")
+READ_BYTES = 1 << 16
+MAX_FILE_BYTES = 16 << 20
 MAX_DESCRIPTORS = 4096
+MAX_THREADS = 512
+KERNEL_NAME_BYTES = 15
 
-# The kernel functions that a thread sleeps in. Their names vary with the kernel's version and build.
-_CHANNELS = (
-    (re.compile(r"freezer|refrigerator"), Wait.FREEZER),
-    (re.compile(r"futex"), Wait.LOCK),
-    (re.compile(r"nanosleep|pause|sigsuspend|sigtimedwait"), Wait.SLEEP),
-    (re.compile(r"poll|select"), Wait.POLL),
-    (re.compile(r"tty_read"), Wait.STDIN),
-    (re.compile(r"tty_write|pipe_write"), Wait.STDOUT),
-    (re.compile(r"pipe_read|pipe_wait|fifo_open|wait_for_partner"), Wait.READ),
-    (re.compile(r"wait_woken|^sk_|^sock_|^tcp_|^inet_|^unix_|skb"), Wait.SOCKET),
-    (re.compile(r"do_wait|kernel_wait"), Wait.CHILD),
-    (re.compile(r"fuse|request_wait_answer|nfs|rpc_wait"), Wait.DISK),
+_STATES = (
+    ("R", psutil.STATUS_RUNNING, ProcessState.RUNNING),
+    ("D", psutil.STATUS_DISK_SLEEP, ProcessState.DISK),
+    ("T", psutil.STATUS_STOPPED, ProcessState.STOPPED),
+    ("t", psutil.STATUS_TRACING_STOP, ProcessState.TRACED),
+    ("Z", psutil.STATUS_ZOMBIE, ProcessState.ZOMBIE),
 )
-_SYSCALLS = {
-    "x86_64": {0: "read", 1: "write", 20: "write", 23: "select", 270: "select", 202: "futex"},
-    "aarch64": {63: "read", 64: "write", 66: "write", 72: "select", 98: "futex"},
-}.get(platform.machine(), {})
-_TERMINAL = re.compile(r"/dev/(pts/|tty|console)")
-_ACCELERATOR = re.compile(r"/dev/(nvidia\d|kfd|dxg|accel|vfio/\d|neuron|davinci)")
-_WAKEUPS = re.compile(r"^voluntary_ctxt_switches:\s*(\d+)", re.MULTILINE)
+_STATE_BY_LETTER = {letter: state for letter, _, state in _STATES}
+_STATE_BY_STATUS = {status: state for _, status, state in _STATES}
 
 
-def describe(sample: ProcessSample, job_streams: set[str], tcp_bytes: Mapping[int, int]) -> ProcessDetail:
-    files = _open_files(sample.pid)
-    sockets = (int(target[8:-1]) for target in files.values() if target.startswith("socket:["))
-    socket_bytes = {inode: tcp_bytes[inode] for inode in sockets if inode in tcp_bytes}
-    libraries = _read(f"{sample.pid}/maps")
-    return ProcessDetail(
-        sample=sample,
-        wait=_wait(sample, files, job_streams, connected=bool(socket_bytes)),
-        wakeups=wakeups(sample.pid),
-        threads=_threads(sample.pid),
-        socket_bytes=socket_bytes,
-        python="python" in _link(f"{sample.pid}/exe").rpartition("/")[2] or "/libpython" in libraries,
-        torch="/libtorch" in libraries,
-        accelerator=any(map(_ACCELERATOR.match, files.values())),
+def path_of(pid: int | str, name: str) -> str:
+    return f"{ROOT}/{pid}/{name}"
+
+
+def read_file(path: str | Path) -> str:
+    """A file of the kernel's, here or under /sys. This runs all the time, and `open()` costs several times as much."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return ""
+    data = b""
+    with contextlib.suppress(OSError):
+        while len(data) < MAX_FILE_BYTES and (more := os.read(descriptor, READ_BYTES)):
+            data += more
+    os.close(descriptor)
+    return os.fsdecode(data)
+
+
+def read(pid: int, name: str) -> str:
+    return read_file(path_of(pid, name))
+
+
+def link(pid: int | str, name: str) -> str:
+    try:
+        return os.readlink(path_of(pid, name))
+    except OSError:
+        return ""
+
+
+def number_after(text: str, label: str) -> int | None:
+    """The number on the line that starts with `label`, as in `meminfo`, `io` and `status`."""
+    words = f"\n{text}".replace("\t", " ").partition(f"\n{label} ")[2].split(maxsplit=1)
+    return int(words[0]) if words and words[0].isdecimal() else None
+
+
+def list_processes() -> dict[int, int]:
+    """Every pid, with a number that changes when the pid is reused: on Linux, the inode of its /proc folder."""
+    if sys.platform != "linux":
+        return dict.fromkeys(psutil.pids(), 0)
+    with os.scandir(ROOT) as entries:
+        return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+
+
+def newest_pid() -> int | None:
+    """The pid that was given out last. While it stays the same, no process has been started."""
+    words = read_file(ROOT / "loadavg").split()
+    return (int(words[-1]) or None) if words else None
+
+
+class Stat(NamedTuple):
+    """The fields that we use of a process's or a thread's `stat`."""
+
+    name: str
+    state: ProcessState
+    parent: int
+    cpu_seconds: float
+    children_cpu_seconds: float
+    seconds_after_boot: float
+    wait_status: int
+
+    @property
+    def started_at(self) -> float:
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + self.seconds_after_boot
+
+
+def stat_of(pid: int, thread: int | None = None) -> Stat | None:
+    name, _, rest = read(pid, f"task/{thread}/stat" if thread else "stat").partition("(")[2].rpartition(")")
+    if not (fields := rest.split()):
+        return None
+    ticks_per_second = os.sysconf("SC_CLK_TCK")
+    return Stat(
+        name=name,
+        state=_STATE_BY_LETTER.get(fields[0], ProcessState.SLEEPING),
+        parent=int(fields[1]),
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / ticks_per_second,
+        children_cpu_seconds=(int(fields[13]) + int(fields[14])) / ticks_per_second,
+        seconds_after_boot=int(fields[19]) / ticks_per_second,
+        wait_status=int(fields[-1]),
     )
 
 
-def standard_streams(pid: int) -> set[str]:
-    return {_link(f"{pid}/fd/{number}") for number in range(3)} - {""}
+def ancestors_of(pid: int) -> list[int]:
+    found: list[int] = []
+    while (process := stat_of(pid)) and process.parent and process.parent not in found:
+        pid = process.parent
+        found.append(pid)
+    return found
+
+
+def command_of(pid: int) -> list[str]:
+    return [word for word in read(pid, "cmdline").split("\0") if word]
+
+
+def folder_of(pid: int) -> str | None:
+    return link(pid, "cwd") or None
+
+
+def bytes_written_by(pid: int) -> int | None:
+    """Includes what the process's ended children wrote."""
+    return number_after(read(pid, "io"), "wchar:")
 
 
 def wakeups(pid: int) -> int | None:
-    """How often the main thread has gone to sleep. Anyone may read it, unlike what it sleeps in."""
-    match = _WAKEUPS.search(_read(f"{pid}/status"))
-    return int(match[1]) if match else None
+    """How often the main thread has gone to sleep. Any user may read this count."""
+    return number_after(read(pid, "status"), "voluntary_ctxt_switches:")
 
 
-def _wait(sample: ProcessSample, files: Mapping[int, str], job_streams: set[str], *, connected: bool) -> Wait:
-    if sample.state is ProcessState.RUNNING:
-        return Wait.NOTHING
-    channel = _read(f"{sample.pid}/wchan")
-    wait = next((wait for pattern, wait in _CHANNELS if pattern.search(channel)), Wait.UNKNOWN)
-    if sample.state is ProcessState.DISK and wait is not Wait.FREEZER:
-        return Wait.DISK
-    call = _read(f"{sample.pid}/syscall").split()
-    if len(call) > 4 and call[0].isdecimal():
-        return _wait_in_call(wait, _SYSCALLS.get(int(call[0])), [int(a, 16) for a in call[1:5]], files, job_streams)
-    # Wherever ptrace is refused the call is hidden, and the open files have to say what it can be about.
-    streams = {files.get(number, "") for number in range(3)}
-    if channel == "wait_woken" and not connected and any(map(_TERMINAL.match, streams)):
-        return Wait.STDIN
-    if wait is Wait.READ and files.get(0, "").startswith("pipe:") and files[0] in job_streams:
-        return wait if any(t.startswith("pipe:") and t not in streams for t in files.values()) else Wait.STDIN
-    return Wait.UNKNOWN if wait is Wait.STDOUT and files.get(1) not in job_streams else wait
+def returncode_of(zombie: int) -> int | None:
+    """How a process ended, while its parent has not collected the status."""
+    # To those who may not inspect the process the kernel shows a status of 0. It refuses them this link too.
+    process = stat_of(zombie) if link(zombie, "ns/pid") else None
+    return os.waitstatus_to_exitcode(process.wait_status) if process else None
 
 
-def _wait_in_call(wait: Wait, call: str | None, args: list[int], files: Mapping[int, str], streams: set[str]) -> Wait:
-    if call == "futex":
-        return Wait.POLL if args[3] else Wait.LOCK  # with a timeout it will come back by itself
-    if call == "select" and args[0] <= 1:  # on no descriptor it is a sleep; on stdin alone it is readline
-        return Wait.STDIN if args[0] else Wait.SLEEP
-    if call not in ("read", "write"):
-        return wait
-    target = files.get(args[0], "")
-    if _TERMINAL.match(target) or (args[0] <= 2 and target in streams and wait is not Wait.DISK):
-        return Wait.STDIN if call == "read" else Wait.STDOUT
-    if target.startswith("socket:"):
-        return Wait.SOCKET
-    return Wait.READ if call == "read" else Wait.UNKNOWN
-
-
-def _threads(pid: int) -> tuple[ThreadSample, ...]:
+def threads_of(pid: int) -> tuple[ThreadSample, ...]:
     threads = []
-    for thread in _list(f"{pid}/task")[:MAX_THREADS]:
-        name, _, rest = _read(f"{pid}/task/{thread}/stat").partition("(")[2].rpartition(")")
-        ticks = sum(map(int, rest.split()[11:13]))
-        io = _read(f"{pid}/task/{thread}/io").split()
-        threads.append(
-            ThreadSample(
-                id=int(thread),
-                name=name,
-                cpu_seconds=ticks / os.sysconf("SC_CLK_TCK"),
-                io_bytes=sum(map(int, io[1:4:2])),
-            )
-        )
+    for thread in _numbers_in(pid, "task", MAX_THREADS):
+        if found := stat_of(pid, thread):
+            name = os.fsencode(found.name).decode(errors="replace")
+            io_bytes = _io_bytes(read(pid, f"task/{thread}/io"), "rchar:", "wchar:")
+            threads.append(ThreadSample(id=thread, name=name, cpu_seconds=found.cpu_seconds, io_bytes=io_bytes))
     return tuple(threads)
 
 
-def _open_files(pid: int) -> dict[int, str]:
-    return {int(number): _link(f"{pid}/fd/{number}") for number in _list(f"{pid}/fd")[:MAX_DESCRIPTORS]}
+def open_files(pid: int) -> dict[int, str]:
+    """What each descriptor points to, such as a path or `pipe:[7]`."""
+    return {number: link(pid, f"fd/{number}") for number in _numbers_in(pid, "fd", MAX_DESCRIPTORS)}
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(f"/proc/{path}", "rb") as file:
-        return file.read().decode(errors="replace")
-    return ""
+def written_files(pid: int, max_descriptors: int = MAX_DESCRIPTORS) -> Iterator[tuple[str, os.stat_result]]:
+    """The path and status of each regular file that the process has open for writing."""
+    for number in _numbers_in(pid, "fd", max_descriptors):
+        path = path_of(pid, f"fd/{number}")
+        with contextlib.suppress(OSError):
+            # The link's own mode shows how the file was opened, and spares a look at what is only being read.
+            if os.lstat(path).st_mode & stat.S_IWUSR and stat.S_ISREG((status := os.stat(path)).st_mode):
+                yield os.readlink(path), status
 
 
-def _link(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{path}")
-    return ""
+class Counters(NamedTuple):
+    name: str
+    parent: int
+    state: ProcessState
+    cpu_seconds: float
+    """Includes the time of the process's ended children."""
+    io_bytes: int
+    resident_bytes: int
 
 
-def _list(path: str) -> list[str]:
-    with contextlib.suppress(OSError):
-        return os.listdir(f"/proc/{path}")
+def counters_from_proc(process: psutil.Process) -> Counters:
+    """Gives what `counters_from_psutil` does, in a fraction of the time."""
+    found, pages = stat_of(process.pid), read(process.pid, "statm").split()
+    if not (found and pages):
+        raise psutil.NoSuchProcess(process.pid)
+    return Counters(
+        name=found.name if len(os.fsencode(found.name)) < KERNEL_NAME_BYTES else process.name(),
+        parent=found.parent,
+        state=found.state,
+        cpu_seconds=found.cpu_seconds + found.children_cpu_seconds,
+        io_bytes=_io_bytes(read(process.pid, "io"), "rchar:", "wchar:", "read_bytes:"),  # the last: mapped files
+        resident_bytes=int(pages[1]) * os.sysconf("SC_PAGE_SIZE"),
+    )
+
+
+def counters_from_psutil(process: psutil.Process) -> Counters:
+    try:
+        io = process.io_counters()
+        io_bytes = io.read_chars + io.write_chars + io.read_bytes
+    except (psutil.Error, OSError, ValueError, AttributeError):
+        io_bytes = 0
+    with process.oneshot():
+        return Counters(
+            name=process.name(),
+            parent=process.ppid(),
+            state=_STATE_BY_STATUS.get(process.status(), ProcessState.SLEEPING),
+            cpu_seconds=sum(process.cpu_times()[:4]),
+            io_bytes=io_bytes,
+            resident_bytes=process.memory_info().rss,
+        )
+
+
+counters_of = counters_from_proc if sys.platform == "linux" else counters_from_psutil
+
+
+def _io_bytes(io: str, *labels: str) -> int:
+    return sum(number_after(io, label) or 0 for label in labels)
+
+
+def _numbers_in(pid: int, folder: str, limit: int) -> list[int]:
+    with contextlib.suppress(OSError), os.scandir(path_of(pid, folder)) as entries:
+        return [int(entry.name) for entry in itertools.islice(entries, limit)]
     return []

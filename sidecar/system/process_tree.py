@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections import defaultdict
 
 import psutil
+
+from sidecar.system import proc
 
 MAX_REMEMBERED_PIDS = 20_000
 
@@ -24,7 +25,7 @@ class JobTree:
         self._lock = threading.Lock()
         self._members: dict[int, psutil.Process] = {}
         self._listed: dict[int, int] = {}
-        self._held: dict[int, None] = {}
+        self._past_members: dict[int, None] = {}
         if pid is not None:
             self.adopt(pid)
 
@@ -49,16 +50,16 @@ class JobTree:
         with self._lock:
             return list(self._members.values())
 
-    def ever_held(self, pid: int) -> bool:
+    def was_member(self, pid: int) -> bool:
         with self._lock:
-            return pid in self._held
+            return pid in self._past_members
 
     def sweep(self) -> list[psutil.Process]:
         """The members now, parents first, zombies included. Only processes that are new on the machine are read."""
         with self._lock:
             if not self._members:
                 return []
-            listed = _list_processes()
+            listed = proc.list_processes()
             new = {pid for pid, identity in listed.items() if self._listed.get(pid) != identity}
             self._listed = listed
             ended = {
@@ -74,7 +75,7 @@ class JobTree:
         dependants: defaultdict[int, list[psutil.Process]] = defaultdict(list)
         ours = {os.getpid()}  # under `attach`, the job may be what started us
         for pid in sorted(newcomers - ours):
-            self._held.pop(pid, None)
+            self._past_members.pop(pid, None)
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 parent, session = process.ppid(), os.getsid(pid)
@@ -93,17 +94,9 @@ class JobTree:
                     heads.append(process.pid)
 
     def _remember(self, pid: int) -> None:
-        self._held[pid] = None
-        if len(self._held) > MAX_REMEMBERED_PIDS:
-            del self._held[next(old for old in self._held if old not in self._members)]
-
-
-def _list_processes() -> dict[int, int]:
-    """Every pid, with a number that changes when the pid is reused: on Linux, the inode of its /proc folder."""
-    if sys.platform != "linux":
-        return dict.fromkeys(psutil.pids(), 0)
-    with os.scandir("/proc") as entries:
-        return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        self._past_members[pid] = None
+        if len(self._past_members) > MAX_REMEMBERED_PIDS:
+            del self._past_members[next(old for old in self._past_members if old not in self._members)]
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -15,6 +15,7 @@ import psutil
 
 from sidecar.model import BlindSpot
 from sidecar.observations.processes import Frame, ThreadStack
+from sidecar.system import proc
 
 ATTEMPTS = 4
 """A dump that does not pause the job fails now and then, when the stack changes under it."""
@@ -35,14 +36,14 @@ class StacksRefused(Exception):
     """The system does not let us read the process's memory."""
 
 
-class _Frame(msgspec.Struct):
+class _DumpedFrame(msgspec.Struct):
     name: str
     filename: str
     line: int
 
 
-class _Thread(msgspec.Struct):
-    frames: list[_Frame]
+class _DumpedThread(msgspec.Struct):
+    frames: list[_DumpedFrame]
     thread_name: str | None = None
     os_thread_id: int | None = None
 
@@ -55,7 +56,7 @@ def find_py_spy() -> str | None:
 def may_read(pid: int) -> bool:
     """Opening a process's memory takes the same right as py-spy needs, and does nothing to the process."""
     try:
-        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+        os.close(os.open(proc.path_of(pid, "mem"), os.O_RDONLY))
     except PermissionError:
         return False
     except OSError:
@@ -65,9 +66,8 @@ def may_read(pid: int) -> bool:
 
 def refusal() -> BlindSpot:
     fix = "watch as the job's own user or as root; in a container, add the SYS_PTRACE capability"
-    with contextlib.suppress(OSError):
-        if Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() == "1":
-            fix = f"run `sudo sysctl kernel.yama.ptrace_scope=0`, and {fix}"
+    if proc.read_file(proc.ROOT / "sys/kernel/yama/ptrace_scope").strip() == "1":
+        fix = f"run `sudo sysctl kernel.yama.ptrace_scope=0`, and {fix}"
     words = f"The system refuses ptrace, so there are no stacks. {_WITHOUT} To allow them, {fix}."
     return BlindSpot("stacks_refused", words)
 
@@ -85,7 +85,7 @@ def take_stacks(py_spy: str, pid: int, rank: int | None, *, blocking: bool, dead
             break
         try:
             done = _dump_paused(py_spy, pid, seconds) if blocking else _dump(py_spy, pid, seconds, "--nonblocking")
-            threads = msgspec.json.decode(done.stdout, type=list[_Thread]) if done.returncode == 0 else []
+            threads = msgspec.json.decode(done.stdout, type=list[_DumpedThread]) if done.returncode == 0 else []
         except (subprocess.TimeoutExpired, msgspec.DecodeError):
             continue
         if threads:
@@ -127,11 +127,11 @@ def _dump_paused(py_spy: str, pid: int, seconds: float) -> subprocess.CompletedP
                 process.resume()
 
 
-def _is_main(thread: _Thread, pid: int) -> bool:
+def _is_main(thread: _DumpedThread, pid: int) -> bool:
     return thread.os_thread_id == pid or thread.thread_name == "MainThread"
 
 
-def _stack(thread: _Thread, pid: int, rank: int | None) -> ThreadStack:
+def _stack(thread: _DumpedThread, pid: int, rank: int | None) -> ThreadStack:
     main = _is_main(thread, pid)
     return ThreadStack(
         pid=pid,
@@ -153,7 +153,7 @@ def with_code(stack: ThreadStack) -> ThreadStack:
 
 
 def _source_line(pid: int, frame: Frame) -> str:
-    path = f"/proc/{pid}/root{frame.file}" if frame.file.startswith("/") else f"/proc/{pid}/cwd/{frame.file}"
+    path = proc.path_of(pid, f"root{frame.file}" if frame.file.startswith("/") else f"cwd/{frame.file}")
     if frame.line and frame.line > 0 and path.endswith(".py") and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
             return next(itertools.islice(file, frame.line - 1, None), "").strip()[:MAX_CODE_CHARS]

@@ -68,7 +68,7 @@ def bench(lab, environment, monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(source, "STALE_SECONDS", 0.5)
-    monkeypatch.setattr(source, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(source, "REPLY_WAIT_SECONDS", 0.1)
     monkeypatch.setattr(detector, "UNRESPONSIVE_SECONDS", 1)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sidecar.observations import CatchingUp, LogChunk, LogEnd
 from sidecar.sources import logs
-from sidecar.sources.files import events, log_health, pace
+from sidecar.sources.files import events, finding
 from sidecar.sources.logs import LogSource
 from sidecar.system.process_tree import JobTree
 from tests.live import python, stepping, until
@@ -35,8 +35,8 @@ class Followed(Polled):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 0)
-    monkeypatch.setattr(log_health, "ROTATION_PATIENCE", 0)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 0)
+    monkeypatch.setattr(logs, "ROTATION_SECONDS", 0)
 
 
 @pytest.fixture

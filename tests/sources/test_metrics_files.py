@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.observations import CatchingUp
-from sidecar.sources.files import events, pace
+from sidecar.sources.files import events, finding
 from sidecar.sources.metrics_files import MetricsSource
 from sidecar.sources.saved import SavedRun
 from sidecar.system.process_tree import JobTree
@@ -20,7 +20,7 @@ from tests.metrics_files import Polled, append, pieces, readings, sample
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 0)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 0)
     monkeypatch.setattr(events, "MAX_WATCHES", 0)
 
 

@@ -12,7 +12,7 @@ from sidecar.observations import SourceStatus
 from sidecar.observations.processes import Inspection, ProcessSweep, Wait
 from sidecar.sources import inspections
 from sidecar.sources.processes import ProcessSource
-from sidecar.system import proc as procfs
+from sidecar.system import proc, waits
 from sidecar.system import pyspy as stacks
 from sidecar.system.process_tree import JobTree
 from tests.live import python, until
@@ -88,8 +88,8 @@ def test_the_kernel_says_what_the_main_thread_waits_for(lab, code, wait):
 @pytest.mark.parametrize("call_hidden", [False, True])
 @pytest.mark.parametrize("make_stdin", [pty.openpty, lambda: os.pipe()[::-1]], ids=["terminal", "pipe"])
 def test_a_question_is_seen_with_or_without_ptrace(lab, monkeypatch, make_stdin, call_hidden):
-    read = procfs._read
-    monkeypatch.setattr(procfs, "_read", lambda path: "" if call_hidden and path.endswith("syscall") else read(path))
+    read = proc.read
+    monkeypatch.setattr(proc, "read", lambda pid, name: "" if call_hidden and name == "syscall" else read(pid, name))
     ours, theirs = make_stdin()
     _, source = start(lab, "ready(); input('Go on? ')", stdin=theirs)
     until(lambda: inspect(source).processes[0].wait is Wait.STDIN)
@@ -153,7 +153,7 @@ def test_a_request_is_answered_although_a_read_never_returns(lab, monkeypatch):
     job, source = start(lab, "ready(); time.sleep(100)")
     released = threading.Event()
     monkeypatch.setattr(inspections, "DEADLINE_SECONDS", 0.1)
-    monkeypatch.setattr(procfs, "standard_streams", lambda _: released.wait() and set())
+    monkeypatch.setattr(waits, "standard_streams", lambda _: released.wait() and set())
     assert [detail.sample.pid for detail in inspect(source).processes] == [job.pid]
     released.set()
 

@@ -134,7 +134,7 @@ def test_a_watched_job_that_dies_of_a_bus_error_in_full_shared_memory_is_told_so
 
 def test_a_file_system_that_hangs_does_not_hide_memory(lab, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(resources, "DISK_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(resources, "DISK_WAIT_SECONDS", 0.01)
     monkeypatch.setattr(os, "statvfs", lambda path, real=os.statvfs: release.wait() and real(path))
     run = Bench(lab)
     try:

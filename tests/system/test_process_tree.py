@@ -3,7 +3,7 @@ import subprocess
 
 import psutil
 
-from sidecar.system import process_tree as tree_module
+from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 from tests.live import python, until
 
@@ -38,7 +38,7 @@ def test_an_orphan_in_its_own_session_stays_a_member_and_a_stranger_is_none(lab)
     job.kill()
     job.wait()
     assert pids(tree) == {rank}
-    assert tree.ever_held(job.pid) and not tree.ever_held(stranger.pid)
+    assert tree.was_member(job.pid) and not tree.was_member(stranger.pid)
 
 
 def test_an_orphan_that_was_never_seen_with_its_parent_is_known_by_its_session(lab):
@@ -60,10 +60,10 @@ def test_a_reused_pid_is_no_member(lab, monkeypatch):
     job = lab.start(["sleep", 100])
     tree = JobTree(job.pid)
     # The kernel cannot be made to reuse a pid, so the member is made to look as it would then.
-    listed = tree_module._list_processes()
-    monkeypatch.setattr(tree_module, "_list_processes", lambda: {**listed, job.pid: -1})
+    listed = proc.list_processes()
+    monkeypatch.setattr(proc, "list_processes", lambda: {**listed, job.pid: -1})
     monkeypatch.setattr(tree.root, "is_running", lambda: False)
-    assert tree.sweep() == [] and not tree.ever_held(job.pid)
+    assert tree.sweep() == [] and not tree.was_member(job.pid)
 
 
 def test_we_and_our_children_are_no_members_even_if_the_job_started_us(lab):

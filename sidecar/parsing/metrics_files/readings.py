@@ -1,24 +1,17 @@
 """From a metrics file's rows to the engine's readings, each row once."""
 
-import re
 from array import array
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
 
 from msgspec.structs import replace
 
 from sidecar.observations import Reading
-from sidecar.parsing.metrics_files.recognise import is_event_file
-from sidecar.parsing.metrics_files.rows import Row
+from sidecar.parsing.metrics_files.reader import Row
 from sidecar.parsing.names import meaning_of, reading_from
 
 MAX_REMEMBERED_ROWS = 50_000
 """Beyond these, rows of a rewritten file are told apart by their position alone."""
 MAX_QUOTED_VALUES = 12
-
-# Keras's `validation/`, and the `Loss_val/` that `add_scalars` makes, use the same tags as training.
-_HELD_OUT_FOLDER = re.compile(r"(?:.*loss.*[_-])?(?:val|valid|validation|eval|evaluation)|.*loss.*[_-]test")
-_HELD_OUT_FILE = re.compile(r"(?:val|valid|validation|eval|test)(?:[_-](?:log|metrics|results|loss|losses|history))?")
 
 
 class RowHistory:
@@ -47,12 +40,10 @@ class RowHistory:
 class RowInterpreter:
     """Gives one file's rows their meaning."""
 
-    def __init__(self, source: str, path: PurePath) -> None:
+    def __init__(self, source: str, *, held_out: bool = False) -> None:
         self._source = source
-        folder, stem = path.parent.name.lower(), path.stem.lower()
-        self._held_out = bool(
-            _HELD_OUT_FOLDER.fullmatch(folder) if is_event_file(path.name) else _HELD_OUT_FILE.fullmatch(stem)
-        )
+        self.held_out = held_out
+        """The whole file is about validation or testing."""
         self._has_losses = False
 
     def readings(self, rows: Iterable[Row]) -> Iterator[Reading]:
@@ -65,7 +56,7 @@ class RowInterpreter:
             self._has_losses = self._has_losses or bool(reading.training and reading.losses)
             # Among rows with losses, one with only a counter is an evaluation's: MMEngine's holds the epoch as `step`.
             bare = not reading.losses and reading.learning_rate is None and reading.grad_norm is None
-            held_out = self._held_out or row.held_out or (bare and self._has_losses)
+            held_out = self.held_out or row.held_out or (bare and self._has_losses)
             yield replace(reading, training=False) if held_out else reading
 
 

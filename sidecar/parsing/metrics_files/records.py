@@ -1,19 +1,22 @@
 """Binary files of length-prefixed records: cutting them up, finding the way back after damage, grouping by step."""
 
+import os
 import struct
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import ClassVar, NamedTuple
 
-from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader
 from sidecar.parsing.names import meaning_of
 
 MAX_HELD_RECORD_BYTES = 1 << 20
 """Larger records are images, graphs and embeddings. They are counted off as they pass."""
 MAX_RECORD_BYTES = 1 << 31
-MAX_FOOTHOLD_BYTES = 1 << 16
+MAX_BYTES_AFTER_DAMAGE = 1 << 16
 """After damage only a small record is believed: a false length would swallow all the good ones behind it."""
 MAX_TAGS_PER_ROW = 256
 MAX_TAG_BYTES = 256
+_EXPORT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 HF_SUMMARY_TAG, HF_SUMMARY_KEY = "train/train_runtime", "train_runtime"
 """Opens Hugging Face's closing summary, which shares the last step's number but is not a step."""
 
@@ -26,19 +29,51 @@ class Scalar(NamedTuple):
 
 
 class RecordReader(RowReader):
+    """Cuts a file into records, and joins the scalars of one step into a row.
+
+    A record that does not check out is not trusted to say where it ends: the reader searches for the next start.
+    """
+
+    name_mark: ClassVar[str]
+    """What the writers put in each file's name."""
     header_bytes: ClassVar[int]
     trailer_bytes: ClassVar[int]
     probe_bytes: ClassVar[int]
     """How much of a record `payload_size` looks at."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, path: PurePath) -> None:
+        super().__init__(path)
         self.sound_records = 0
         self._buffer = bytearray()
         self._offset = 0
         self._passing = 0
         self._lost = False
         self._row: Row | None = None
+
+    @classmethod
+    def has_name(cls, path: str) -> bool:
+        return cls.name_mark in os.path.basename(path)
+
+    @classmethod
+    def match(cls, head: FileHead) -> FormatMatch:
+        too_short = len(head.data) < cls.probe_bytes
+        if not too_short and cls.payload_size(head.data[: cls.probe_bytes]) is not None:
+            return FormatMatch.SIGNATURE
+        # An export, such as `events.out.tfevents.1.json`, keeps the mark.
+        is_binary = (too_short or b"\0" in head.data) and not head.name.endswith(_EXPORT_SUFFIXES)
+        return FormatMatch.NAME if cls.has_name(head.name) and is_binary else FormatMatch.NONE
+
+    def records_training(self, head: FileHead) -> bool:
+        return True
+
+    @property
+    def awaits_rows(self) -> bool:
+        return True
+
+    def why_no_rows(self) -> str | None:
+        if self.damaged and not self.sound_records:
+            return "it is named like a TensorBoard or VisualDL file, but holds no sound record"
+        return None
 
     @classmethod
     def payload_size(cls, probe: bytes) -> int | None:
@@ -75,7 +110,7 @@ class RecordReader(RowReader):
         while len(buffer) - position >= self.probe_bytes:
             size = self.payload_size(bytes(buffer[position : position + self.probe_bytes]))
             scalars = None
-            if size is not None and not (self._lost and size > MAX_FOOTHOLD_BYTES):
+            if size is not None and not (self._lost and size > MAX_BYTES_AFTER_DAMAGE):
                 start = position + self.header_bytes
                 end = start + size + self.trailer_bytes
                 if size > MAX_HELD_RECORD_BYTES:

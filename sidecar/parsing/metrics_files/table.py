@@ -3,17 +3,22 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
+from typing import NamedTuple, Self
 
-from sidecar.parsing.metrics_files.rows import Row
-from sidecar.parsing.metrics_files.text import PHASE_NAMES, LineReader, number_in
+from sidecar.parsing.metrics_files.lines import PHASE_NAMES, LineReader
+from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row
 from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of
+from sidecar.parsing.numbers import read_number
 
 SEPARATORS = ",;\t|"
 MAX_LINES_PER_ROW = 8
 """A quoted cell may hold line breaks, but a stray quote must not swallow the file."""
 MAX_HEADER_WORDS = 6
+MAX_LINES_ABOVE_HEADER = 3
+"""In a file whose name does not say that it is a table."""
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
 _WHOLE = (Quantity.STEP, Quantity.TOTAL_STEPS)
 _ESSENTIAL = (Quantity.LOSS, Quantity.STEP, Quantity.EPOCH)
 _METRIC_NAME_COLUMNS = ("tag", "metric", "key", "name")
@@ -21,18 +26,18 @@ _NUMBER = re.compile(r"[-+]?(?:[\d.,]+(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _HOLDS_A_VALUE = re.compile(r"[=:]\s*[-+]?(?:\.?\d|nan|inf)|\s(?:\d+\.\d|nan$)", re.IGNORECASE)
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     position: int
     name: str
     whole: bool = False
     essential: bool = True
-    """Nonsense in it costs the whole row, not just the cell."""
+    """Nonsense in this column costs the whole row, not just the cell."""
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     separator: str
     width: int
-    columns: list[Column]
+    columns: list[TableColumn]
     """Only those that say something about progress."""
     phase: int | None
     name_and_value: tuple[int, int] | None
@@ -40,15 +45,50 @@ class Header(NamedTuple):
 
 
 class TableReader(LineReader):
-    def __init__(self, header: Header | None = None) -> None:
-        super().__init__()
+    title = "a table"
+
+    def __init__(self, path: PurePath, header: TableHeader | None = None) -> None:
+        super().__init__(path)
         self.header = header
         self._has_rows = False
         self._open_quote: list[tuple[str, int]] = []
 
-    def successor(self) -> "TableReader":
+    @classmethod
+    def has_name(cls, path: str) -> bool:
+        return path.endswith((".csv", ".tsv"))
+
+    @classmethod
+    def match(cls, head: FileHead) -> FormatMatch:
+        """Without the name this is strict, because a log must never pass: a header near the top, then mostly rows."""
+        if cls.has_name(head.name):
+            return FormatMatch.NONE if head.binary_kind else FormatMatch.NAME
+        for index, line in enumerate(head.lines[: MAX_LINES_ABOVE_HEADER + 1]):
+            if (header := _header_in(line)) and len(header.columns) > 1:
+                body = head.lines[index + 1 :]
+                rows = list(cls(head.path, header).feed("\n".join([*body, ""]).encode()))
+                return FormatMatch.CONTENT if len(rows) >= max(1, len(body) / 2) else FormatMatch.NONE
+        return FormatMatch.NONE
+
+    def successor(self) -> Self:
         """A rotated file often starts with no header."""
-        return TableReader(self.header)
+        return type(self)(self.path, self.header)
+
+    def read_as(self, head: FileHead, read_again: Callable[[], Iterable[bytes]] | None, *, named: bool) -> ReadAs:
+        """A table under another name may be what a job printed, with a traceback below it."""
+        return ReadAs.ROWS if self.has_name(head.name) else ReadAs.ROWS | ReadAs.LOG
+
+    @property
+    def awaits_rows(self) -> bool:
+        return self.header is not None
+
+    def why_no_rows(self) -> str | None:
+        if self.header:
+            return super().why_no_rows()
+        return "no row of it is a header with a column for the loss, the step or the epoch"
+
+    def _names_in(self, head: FileHead) -> list[str]:
+        names = super()._names_in(head)
+        return names + [column.name for column in self.header.columns] if self.header else names
 
     def finish(self) -> Iterator[Row]:
         yield from super().finish()
@@ -70,7 +110,7 @@ class TableReader(LineReader):
             row = self._row(text, number, complete=complete)
         except (ValueError, csv.Error):
             # Not numbers: the header, a new header further down, a title, a row of units, a comment, or damage.
-            header = header_in(text.lstrip("# "))
+            header = _header_in(text.lstrip("# "))
             if header and (not self._has_rows or len(header.columns) > 1):
                 self.header = header
             elif self.header and not text.startswith("#") and (self._has_rows or re.search(r"\d", text)):
@@ -97,20 +137,18 @@ class TableReader(LineReader):
         cells += [""] * (header.width - len(cells))
         wanted = header.columns
         if header.name_and_value and meaning_of(name := cells[header.name_and_value[0]].strip()):
-            wanted = [*wanted, Column(header.name_and_value[1], name)]
+            wanted = [*wanted, TableColumn(header.name_and_value[1], name)]
         values = {}
         for position, name, whole, essential in wanted:
-            try:
-                if cells[position] and (value := number_in(cells[position], whole=whole)) is not None:
-                    values[name] = value
-            except ValueError:
-                if essential:
-                    raise
+            if (value := read_number(cells[position], whole=whole)) is not None:
+                values[name] = value
+            elif essential and cells[position].strip().lower() not in _MISSING:
+                raise ValueError("not a number")
         held_out = header.phase is not None and cells[header.phase].strip().lower() in VALIDATION_WORDS
         return Row(values=values, line=number, held_out=held_out) if values else None
 
 
-def header_in(text: str) -> Header | None:
+def _header_in(text: str) -> TableHeader | None:
     """The header that this line is, if it names at least one column of interest."""
     separator = max(SEPARATORS, key=text.count)
     try:
@@ -118,7 +156,9 @@ def header_in(text: str) -> Header | None:
     except csv.Error:
         return None
     columns = [
-        Column(position, name, meaning.quantity in _WHOLE, meaning.quantity in _ESSENTIAL and not meaning.validation)
+        TableColumn(
+            position, name, meaning.quantity in _WHOLE, meaning.quantity in _ESSENTIAL and not meaning.validation
+        )
         for position, name in enumerate(names)
         if len(name.split()) <= MAX_HEADER_WORDS and (meaning := meaning_of(name))
     ]
@@ -130,7 +170,7 @@ def header_in(text: str) -> Header | None:
     phase = next((position for name, position in positions.items() if name in PHASE_NAMES), None)
     metric = next((positions[name] for name in _METRIC_NAME_COLUMNS if name in positions), None)
     long_form = (metric, positions["value"]) if metric is not None and "value" in positions else None
-    return Header(separator, len(names), columns, phase, long_form)
+    return TableHeader(separator, len(names), columns, phase, long_form)
 
 
 def _cells(text: str, separator: str) -> list[str]:

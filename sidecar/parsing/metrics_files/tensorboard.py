@@ -2,14 +2,14 @@
 
 import re
 import struct
-from functools import cache, lru_cache
+
+import google_crc32c
 
 from sidecar.parsing.metrics_files.protobuf import fields, varint
 from sidecar.parsing.metrics_files.records import MAX_RECORD_BYTES, MAX_TAG_BYTES, RecordReader, Scalar
 
-ALWAYS_CHECKED_BYTES = 512
-"""A longer record's checksum is only worked out if it holds a scalar: it would be most of the cost of a histogram."""
-
+# Keras's `validation/`, and the `Loss_val/` that `add_scalars` makes, use the same tags as training.
+_HELD_OUT_FOLDER = re.compile(r"(?:.*loss.*[_-])?(?:val|valid|validation|eval|evaluation)|.*loss.*[_-]test")
 _EVENT_WALL_TIME, _EVENT_STEP, _EVENT_SUMMARY = 1, 2, 5
 _VALUE_TAG, _VALUE_SIMPLE, _VALUE_TENSOR = 1, 2, 8
 _TENSOR_DTYPE, _TENSOR_SHAPE, _TENSOR_CONTENT, _TENSOR_FLOATS, _TENSOR_DOUBLES, _TENSOR_HALVES = 1, 2, 4, 5, 6, 13
@@ -21,7 +21,11 @@ _AFTER_LOW_LENGTH = re.compile(rb"\x00{4}.{4}\x09", re.DOTALL)
 
 
 class EventReader(RecordReader):
+    title, name_mark = "TensorBoard events", "tfevents"
     header_bytes, trailer_bytes, probe_bytes = 12, 4, 13
+
+    def is_held_out(self) -> bool:
+        return bool(_HELD_OUT_FOLDER.fullmatch(self.path.parent.name.lower()))
 
     @classmethod
     def payload_size(cls, probe: bytes) -> int | None:
@@ -32,6 +36,8 @@ class EventReader(RecordReader):
         return found.start() - 4 if found else None
 
     def _scalars(self, payload: bytes, trailer: bytes) -> list[Scalar]:
+        if _checksum(payload) != trailer:
+            raise ValueError("wrong checksum")
         written_at, step, values = None, 0, []
         for number, integer, content in fields(payload):
             if number == _EVENT_WALL_TIME:
@@ -40,8 +46,6 @@ class EventReader(RecordReader):
                 step = integer
             elif number == _EVENT_SUMMARY:
                 values += [found for _, _, value in fields(content) if (found := _tagged_number(value))]
-        if (values or len(payload) <= ALWAYS_CHECKED_BYTES) and _checksum(payload) != trailer:
-            raise ValueError("wrong checksum")
         return [Scalar(tag, value, step, written_at) for tag, value in values]
 
 
@@ -75,7 +79,6 @@ def _only_element(tensor: bytes) -> float | None:
     return float(struct.unpack(layout, element)[0]) if layout and len(element) == struct.calcsize(layout) else None
 
 
-@lru_cache(256)
 def _checked_length(header: bytes) -> int | None:
     length = int.from_bytes(header[:8], "little")
     return length if length < MAX_RECORD_BYTES and _checksum(header[:8]) == header[8:] else None
@@ -83,16 +86,5 @@ def _checked_length(header: bytes) -> int | None:
 
 def _checksum(data: bytes) -> bytes:
     """TFRecord's masked CRC-32C."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ (0x82F63B78 if crc & 1 else 0) for crc in table]
-    return table

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from sidecar.parsing.lines.encoding import Utf8Transcoder
-from sidecar.parsing.metrics_files.json_lines import object_in, row_from
-from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.metrics_files.json_lines import JSON_SUFFIXES, object_in, row_from
+from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader
 
+TRAINER_STATE = "trainer_state.json"
 MAX_ENTRY_BYTES = 1 << 18
-HISTORY_START = re.compile(rb'"log_history"\s{0,99}:\s{0,99}\[|\A\s{0,99}\[')
+_HISTORY_START = re.compile(rb'"log_history"\s{0,99}:\s{0,99}\[|\A\s{0,99}\[')
 _TEXT = rb'[^{}"]++|"(?:[^"\\\n]|\\.)*+"'
 _ENTRY = re.compile(rb"\{(?:%b|\{(?:%b|\{(?:%b)*+\})*+\})*+\}" % (_TEXT, _TEXT, _TEXT))
 _BETWEEN_ENTRIES = re.compile(rb"[\s,]*+")
@@ -16,14 +18,32 @@ _MAX_STEPS = re.compile(rb'"max_steps"\s*:\s*(\d{1,15})\D')
 
 
 class TrainerStateReader(RowReader):
-    def __init__(self) -> None:
-        super().__init__()
+    title = "a JSON array of rows"
+
+    def __init__(self, path: PurePath) -> None:
+        super().__init__(path)
         self._transcoder = Utf8Transcoder()
         self._buffer = b""
         self._line = 1
         self._started = self._ended = self._lost = False
         self._max_steps: float | None = None
         self._last: Row | None = None
+
+    @classmethod
+    def has_name(cls, path: str) -> bool:
+        return path.endswith(".json")
+
+    @classmethod
+    def match(cls, head: FileHead) -> FormatMatch:
+        start, named = _HISTORY_START.search(head.text), head.name.endswith(JSON_SUFFIXES)
+        if start and b"log_history" in start[0]:
+            found = named or head.text.lstrip().startswith(b"{")
+        else:
+            found = bool(start and named and head.text[start.end() :].lstrip().startswith(b"{"))
+        return FormatMatch.CONTENT if found else FormatMatch.NONE
+
+    def records_training(self, head: FileHead) -> bool:
+        return head.name == TRAINER_STATE or super().records_training(head)
 
     def feed(self, data: bytes) -> Iterator[Row]:
         data = self._transcoder.feed(data)
@@ -69,7 +89,7 @@ class TrainerStateReader(RowReader):
         self._buffer = buffer[position:]
 
     def _find_history(self) -> int:
-        start = HISTORY_START.search(self._buffer)
+        start = _HISTORY_START.search(self._buffer)
         if not start:
             return self._advance(0, max(0, len(self._buffer) - MAX_ENTRY_BYTES))
         self._started = True

@@ -12,6 +12,7 @@ _AFTER_LOW_LENGTH = b"\0\0\0\0\n"
 
 
 class VisualDlReader(RecordReader):
+    title, name_mark = "VisualDL records", "vdlrecords"
     header_bytes, trailer_bytes, probe_bytes = 8, 0, 14
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Hears of new files at once. Only a shortcut: network file systems say nothing, so everything is also polled."""
+"""Learns of new files at once. Only a shortcut: network file systems say nothing, so everything is also polled."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ REST_SECONDS = 300.0
 _WANTED: list[type[FileSystemEvent]] = [FileCreatedEvent, DirCreatedEvent, FileMovedEvent]
 
 
-class _Folder(FileSystemEventHandler):
+class _WatchedFolder(FileSystemEventHandler):
     def __init__(self, on_arrival: Callable[[str], bool]) -> None:
         self._on_arrival = on_arrival
         self._window_ends, self._events = 0.0, 0
@@ -40,7 +40,7 @@ class FolderEvents:
         """`on_arrival` is called in another thread with each new path, and says whether it was awaited."""
         self._on_arrival = on_arrival
         self._observer: BaseObserver | None = None
-        self._folders: dict[str, _Folder] = {}
+        self._folders: dict[str, _WatchedFolder] = {}
 
     def watch(self, folders: Iterable[str]) -> None:
         """Watches the first few of these that exist, without their subfolders, and no others."""
@@ -49,7 +49,7 @@ class FolderEvents:
         for path in self._folders.keys() - set(wanted):
             self._stop(self._folders.pop(path))
         for path in wanted:
-            folder = self._folders.setdefault(path, _Folder(self._on_arrival))
+            folder = self._folders.setdefault(path, _WatchedFolder(self._on_arrival))
             if now < folder.resting_until:
                 self._stop(folder)
             elif not folder.watch:
@@ -60,7 +60,7 @@ class FolderEvents:
             self._observer.stop()
         self._observer, self._folders = None, {}
 
-    def _start(self, path: str, folder: _Folder) -> None:
+    def _start(self, path: str, folder: _WatchedFolder) -> None:
         try:
             if not self._observer:
                 observer = Observer()
@@ -70,7 +70,7 @@ class FolderEvents:
         except (OSError, RuntimeError):  # no watches or threads are left
             folder.resting_until = time.monotonic() + REST_SECONDS
 
-    def _stop(self, folder: _Folder) -> None:
+    def _stop(self, folder: _WatchedFolder) -> None:
         if self._observer and folder.watch:
             with contextlib.suppress(KeyError, OSError):
                 self._observer.unschedule(folder.watch)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 
 from sidecar.model import BlindSpot
-from sidecar.parsing.metrics_files.recognise import TRAINER_STATE
-from sidecar.parsing.metrics_files.rows import RowReader
+from sidecar.parsing.metrics_files.trainer_state import TRAINER_STATE
 
 MAX_LISTED = 3
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -38,8 +37,8 @@ def generation(path: str) -> tuple[int, int, str]:
     return (0, -int(rotated["age"] or 0), rotated["date"] or "") if rotated else (1, 0, "")
 
 
-def has_log_name(name: str) -> bool:
-    name = unrotated(name)
+def has_log_name(path: str) -> bool:
+    name = os.path.basename(unrotated(path))
     return bool(_LOG_NAME.fullmatch(name)) and not _NOT_A_LOG.fullmatch(name)
 
 
@@ -75,11 +74,3 @@ def summed_up(code: str, sentences: Sequence[str]) -> list[BlindSpot]:
     """One blind spot for any number of files with the same trouble."""
     more = [f"The same holds for {len(sentences) - MAX_LISTED} more."] if len(sentences) > MAX_LISTED else []
     return [BlindSpot(code, " ".join([*sentences[:MAX_LISTED], *more]))] if sentences else []
-
-
-def damage_in(name: str, reader: RowReader) -> list[str]:
-    if reader.damaged > 1:
-        return [
-            f"Skipped {reader.damaged} corrupt or incomplete records in {name}, the first at {reader.first_damage}."
-        ]
-    return [f"Skipped a corrupt or incomplete record in {name}, at {reader.first_damage}."] * reader.damaged

@@ -5,7 +5,7 @@ import os
 import re
 from collections import deque
 
-from sidecar.parsing.metrics_files.recognise import has_metrics_name
+from sidecar.parsing.metrics_files.registry import has_metrics_name
 from sidecar.sources.files.naming import checkpoint_of, generation, has_log_name, is_foreign_folder, unrotated
 
 MAX_ENTRIES = 200_000
@@ -53,15 +53,15 @@ def _list(folder: str) -> tuple[list[str], list[str], int]:
             with contextlib.suppress(OSError):
                 if entry.is_dir():
                     folders += [] if is_foreign_folder(entry.path) else [entry.path]
-                elif _is_wanted(entry.name) and entry.is_file():
+                elif _is_wanted(entry) and entry.is_file():
                     files.append(entry.path)
             if count >= MAX_ENTRIES_PER_FOLDER:
                 break
     return sorted(files, key=_natural), sorted(folders, key=_natural), count
 
 
-def _is_wanted(name: str) -> bool:
-    return not name.startswith(".") and (has_log_name(name) or has_metrics_name(unrotated(name)))
+def _is_wanted(entry: os.DirEntry[str]) -> bool:
+    return not entry.name.startswith(".") and (has_log_name(entry.path) or has_metrics_name(unrotated(entry.path)))
 
 
 def _without_older_states(files: list[str]) -> list[str]:
@@ -77,7 +77,7 @@ def _without_older_states(files: list[str]) -> list[str]:
 def _reading_order(path: str) -> tuple[bool, list[str], tuple[int, int, str]]:
     """Metrics first: how the logs end is how the run ended."""
     base = unrotated(path)
-    return not has_metrics_name(os.path.basename(base)), _natural(base), generation(path)
+    return not has_metrics_name(base), _natural(base), generation(path)
 
 
 def _natural(path: str) -> list[str]:

@@ -3,6 +3,7 @@ import random
 import struct
 import time
 import tracemalloc
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_torchs_writer_is_read_and_its_images_are_never_held(tmp_path):
         noise = Summary.Image(encoded_image_string=random.Random(0).randbytes(6 << 20))
         writer.file_writer.add_summary(Summary(value=[Summary.Value(tag="samples", image=noise)]), 1)
         writer.add_scalar("train/loss", math.inf, 2, new_style=True, double_precision=True)
-    reader, rows = EventReader(), []
+    reader, rows = EventReader(tmp_path), []
     tracemalloc.start()
     with next(tmp_path.iterdir()).open("rb") as file:
         while data := file.read(1 << 16):
@@ -114,7 +115,7 @@ def test_random_corruption_costs_only_the_records_that_it_hits(kind, path):
     whole = read(path.name, data)[0]
     true = {(row.step, tag, repr(value)) for row in whole for tag, value in row.values.items()}
     for _ in range(300):
-        reader = kind()
+        reader = kind(PurePath("records"))
         rows = [*reader.feed(corrupt(data, noise)), *reader.finish()]
         assert len(rows) >= len(whole) - 8
         if kind is EventReader:
@@ -138,7 +139,7 @@ def header(length):
     ids=["noise", "zeros", "false starts", "false lengths", "a huge length"],
 )
 def test_megabytes_of_junk_take_bounded_time_and_memory(kind, junk):
-    reader, started = kind(), time.process_time()
+    reader, started = kind(PurePath("records")), time.process_time()
     tracemalloc.start()
     rows = [row for _ in range(48) for row in reader.feed(junk)] + list(reader.finish())
     peak = tracemalloc.get_traced_memory()[1]

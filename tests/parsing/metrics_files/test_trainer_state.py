@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from pathlib import PurePath
 
 import pytest
 
@@ -33,7 +34,10 @@ def test_a_half_written_state_gives_what_it_has():
 
 
 def test_a_long_history_is_not_held():
-    reader, piece = TrainerStateReader(), b'{"loss": 1.0, "step": 5, "note": "%b"},' % (b"x" * 1000) * 100
+    reader, piece = (
+        TrainerStateReader(PurePath("trainer_state.json")),
+        b'{"loss": 1.0, "step": 5, "note": "%b"},' % (b"x" * 1000) * 100,
+    )
     tracemalloc.start()
     count = sum(1 for data in [b'{"log_history": [', *[piece] * 50, b"]}"] for _ in reader.feed(data))
     peak = tracemalloc.get_traced_memory()[1]

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.sources import discovery
-from sidecar.sources.discovery import FolderWatch, folders_named_by
-from sidecar.sources.files import pace
+from sidecar.sources.files import finding
+from sidecar.sources.files.finding import FolderWatch, folders_named_by
 from tests.metrics_files import append, backdate
 
 
@@ -39,7 +38,7 @@ def names(changes):
 
 
 def test_a_file_is_reported_when_it_appears_and_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 0)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 0)
     watched = watch(tmp_path)
     assert watched.changes() == []
     append(tmp_path / "a/b/m.csv", "1")
@@ -51,7 +50,7 @@ def test_a_file_is_reported_when_it_appears_and_when_it_changes(tmp_path, monkey
 
 
 def test_a_large_data_set_neither_costs_more_nor_hides_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 0)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 0)
     folders = [tmp_path / f"{split}/{label}" for split in range(40) for label in range(40)]
     for folder in folders:
         append(folder / "sample.csv", "")
@@ -65,18 +64,18 @@ def test_a_large_data_set_neither_costs_more_nor_hides_the_run(tmp_path, monkeyp
         patch.setattr(os, "stat", lambda path: calls.append(path) or stat(path))
         patch.setattr(os, "scandir", None)
         watched.changes()
-    assert len(calls) <= discovery.ALWAYS_CHECKED + discovery.CHECKED_IN_TURN
+    assert len(calls) <= finding.ALWAYS_CHECKED + finding.CHECKED_IN_TURN
     append(tmp_path / "experiments/mine/7/metrics.csv", "1")
     assert "metrics.csv" in names(watched.changes())
 
 
 def test_in_a_folder_too_costly_to_list_again_the_usual_and_the_announced_are_still_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 1e12)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 1e12)
     watched = watch(tmp_path)
     watched.changes()
     append(tmp_path / "lightning_logs/version_0/usual.csv", "1")
     append(tmp_path / "odd/announced.csv", "1")
-    watched.hear_of(str(tmp_path / "odd"))
+    watched.note_new_path(str(tmp_path / "odd"))
     assert sorted(names(watched.changes())) == ["announced.csv", "usual.csv"]
 
 
@@ -84,7 +83,7 @@ def test_a_folder_that_was_empty_when_announced_stays_watched(tmp_path):
     watched = watch(tmp_path)
     watched.changes()
     (tmp_path / "out").mkdir()
-    watched.hear_of(str(tmp_path / "out"))
+    watched.note_new_path(str(tmp_path / "out"))
     watched.changes()
     append(tmp_path / "out/m.csv", "1")
     assert names(watched.changes(thorough=True)) == ["m.csv"]

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from sidecar.observations import CatchingUp
-from sidecar.sources.discovery import folders_named_by
-from sidecar.sources.files import claims, events, pace
+from sidecar.sources.files import discovered, events, finding
+from sidecar.sources.files.finding import folders_named_by
 from sidecar.sources.metrics_files import MetricsSource
 from sidecar.system.process_tree import JobTree
 from tests.live import until
@@ -57,7 +57,7 @@ class Job:
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(pace, "REST_PER_CPU_SECOND", 0)
+    monkeypatch.setattr(finding, "REST_PER_CPU_SECOND", 0)
     monkeypatch.setattr(events, "MAX_WATCHES", 0)
 
 
@@ -112,7 +112,7 @@ def test_a_resumed_runs_old_rows_stay_old_even_through_a_rewrite(lab):
 @pytest.mark.parametrize("birth_is_known", [True, False])
 def test_so_they_do_if_the_job_was_quicker_than_the_monitor(lab, monkeypatch, birth_is_known):
     if not birth_is_known:
-        monkeypatch.setattr(claims, "born_at", lambda path: None)
+        monkeypatch.setattr(discovered, "created_at", lambda path: None)
     earlier_run(lab.folder / "metrics.csv", ROWS)
     job = Job(lab)
     job.write("metrics.csv", "3,0.4\n")

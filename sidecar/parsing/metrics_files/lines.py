@@ -1,26 +1,21 @@
-"""Text formats: whole lines out of arbitrary pieces, and numbers as people write them."""
+"""The base of the formats that have a row on each line: whole lines out of arbitrary pieces."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 
 from sidecar.parsing.lines.encoding import Utf8Transcoder, repair_lines
-from sidecar.parsing.metrics_files.rows import Row, RowReader
+from sidecar.parsing.metrics_files.reader import Row, RowReader
 
 MAX_LINE_BYTES = 1 << 20
 PHASE_NAMES = frozenset({"mode", "phase", "split", "stage", "subset", "set", "type"})
 """Columns and keys whose text says whether a row is about training or validation."""
 
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
-_WRAPPED = re.compile(r"(?:\[|(?:tf\.)?tensor\(\[?|np\.float\d+\(|array\(\[?)([^,)\]]+).*")
-_WINDOWS_NON_FINITE = re.compile(r"-?(?:nan\(\w*\)|1\.#(?:ind|[qs]nan)0*|(1\.#inf0*|∞))")
-_PART_OF_TOTAL = re.compile(r"(\d+) ?/ ?\d+")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
-
 
 class LineReader(RowReader):
-    def __init__(self) -> None:
-        super().__init__()
+    line_based = True
+
+    def __init__(self, path: PurePath) -> None:
+        super().__init__(path)
         self._transcoder = Utf8Transcoder()
         self._partial = b""
         self._overlong = self._after_return = False
@@ -54,26 +49,3 @@ class LineReader(RowReader):
             return ()
         text = repair_lines(line).decode(errors="replace").strip("\0\x1a\ufeff")
         return self._rows(text, self._number, complete=complete)
-
-
-def number_in(text: str, *, whole: bool = False) -> float | None:
-    """None for a missing value; ValueError for what is no number. In a `whole` number, `1.500` is 1500."""
-    if not whole or text.isdigit():
-        try:
-            return float(text)
-        except ValueError:
-            pass
-    text = unicodedata.normalize("NFKC", text).strip().lower().replace("\u2212", "-")
-    if text in _MISSING:
-        return None
-    if wrapped := _WRAPPED.fullmatch(text):
-        return float(wrapped[1])
-    if part := _PART_OF_TOTAL.fullmatch(text):
-        return float(part[1])
-    if special := _WINDOWS_NON_FINITE.fullmatch(text):
-        return float("nan" if not special[1] else "-inf" if text.startswith("-") else "inf")
-    text = text.replace(" ", "").replace("'", "")
-    if whole and (grouped := _GROUPED.fullmatch(text)):
-        return float(text.replace(grouped[1], ""))
-    thousands = "." if text.rfind(",") > text.rfind(".") else ","
-    return float(text.replace(thousands, "").replace(",", "."))

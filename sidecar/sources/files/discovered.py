@@ -1,38 +1,41 @@
 """Finds the metrics files that the job writes, and which of their rows are its own."""
 
 import contextlib
+import ctypes
 import math
 import os
+import struct
 from collections.abc import Sequence
 
-from sidecar.parsing.metrics_files.recognise import HEAD_BYTES, has_metrics_name, is_training_record, reader_for
-from sidecar.sources.discovery import FolderWatch
-from sidecar.sources.files.birth import born_at
-from sidecar.sources.files.cursor import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
+from sidecar.parsing.metrics_files.reader import HEAD_BYTES, FileHead
+from sidecar.parsing.metrics_files.registry import has_metrics_name, reader_for
+from sidecar.sources.files.finding import CpuBudget, FolderWatch
 from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.naming import checkpoint_of, stream_of
-from sidecar.sources.files.ownership import Ownership
-from sidecar.sources.files.pace import Pace
+from sidecar.sources.files.owner import OwnerCheck
+from sidecar.sources.files.tailer import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
 from sidecar.system.process_tree import JobTree
 
 MAX_FOLLOWED = 32
 MAX_CANDIDATES = 1024
 
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
+_STATX_BYTES, _BTIME_OFFSET = 256, 80
 
-def may_hold_metrics(name: str) -> bool:
+
+def may_hold_metrics(path: str) -> bool:
     """DeiT, DETR and their many descendants write JSON lines to `log.txt`."""
-    return has_metrics_name(name) or name == "log.txt"
+    return has_metrics_name(path) or os.path.basename(path) == "log.txt"
 
 
 def records_training(path: str) -> bool | None:
     """None while the file is too short to tell."""
-    name = os.path.basename(path)
     with open_regular(path) as file:
-        head = bytes_at(file, 0, HEAD_BYTES)
-    reader = reader_for(name, head)
-    if reader and is_training_record(name, reader, head):
+        head = FileHead(path, bytes_at(file, 0, HEAD_BYTES))
+    reader = reader_for(head)
+    if reader and reader.records_training(head):
         return True
-    return False if len(head) == HEAD_BYTES else None
+    return False if len(head.data) == HEAD_BYTES else None
 
 
 class _Candidate:
@@ -41,19 +44,25 @@ class _Candidate:
         """Where an earlier run's rows end."""
         self.is_metrics: bool | None = None
         self.waiting = False
-        """It has changed since it was last judged."""
+        """The file has changed since it was last judged."""
         self.doubt = ""
-        self.pace = Pace()
+        self.budget = CpuBudget()
 
 
-class Claims:
+class DiscoveredMetrics:
+    """The metrics files that nobody named.
+
+    Each file with a likely name is a candidate. Once it changes, holds training values and proves to be the job's, it
+    gets a tail. What a candidate held before the job wrote to it is an earlier run's, and is left out.
+    """
+
     def __init__(self, tree: JobTree, roots: Sequence[str], *, since: float, watched_since: float) -> None:
         self._since, self._roots = since - STAMP_SLACK, roots
         self.folders = FolderWatch(roots, may_hold_metrics, self._since)
-        self._ownership = Ownership(tree, roots, watched_since - STAMP_SLACK)
+        self._owner = OwnerCheck(tree, roots, watched_since - STAMP_SLACK)
         self._candidates: dict[str, _Candidate] = {}
         self._old_checkpoints: set[tuple[str, int]] = set()
-        self._first_look = True
+        self._first_poll = True
         self.tails: dict[str, MetricsTail] = {}
         """By `stream_of`."""
 
@@ -65,7 +74,7 @@ class Claims:
     def update(self, *, thorough: bool, named: set[str]) -> None:
         """`named` are the streams that are followed already."""
         changes = self.folders.changes(thorough=thorough)
-        self._ownership.neighbours.keep_track()
+        self._owner.nearby.update_cheaply()
         for stream, tail in list(self.tails.items()):
             if stream in named:
                 del self.tails[stream]
@@ -78,16 +87,16 @@ class Claims:
                 with contextlib.suppress(OSError):
                     self._note(path, status)
         for path, candidate in list(self._candidates.items()):
-            if candidate.waiting and candidate.pace.due(urgent=thorough):
+            if candidate.waiting and candidate.budget.due(urgent=thorough):
                 candidate.waiting = False
-                with candidate.pace.working(), contextlib.suppress(OSError):
+                with candidate.budget.working(), contextlib.suppress(OSError):
                     self._consider(path, candidate)
-        self._first_look = False
+        self._first_poll = False
 
     def _recheck(self, stream: str, tail: MetricsTail) -> None:
         status = os.stat(tail.path)
         if tail.stamp and stamp_of(status) != tail.stamp:
-            verdict = self._ownership.challenge(tail.path, status, shrank=0 < status.st_size < tail.stamp[1])
+            verdict = self._owner.judge_again(tail.path, status, shrank=0 < status.st_size < tail.stamp[1])
             if not verdict.ours:
                 self._give_up(stream).doubt = verdict.doubt or "another process has taken it over"
 
@@ -106,8 +115,8 @@ class Claims:
             candidate.waiting = True  # whatever a file server's clock says
 
     def _is_older_than_the_job(self, path: str) -> bool:
-        born = born_at(path)
-        return self._first_look if born is None else born < self._since
+        created = created_at(path)
+        return self._first_poll if created is None else created < self._since
 
     def _consider(self, path: str, candidate: _Candidate) -> None:
         try:
@@ -116,15 +125,15 @@ class Claims:
             candidate.doubt = "we may not read it"
         if not candidate.is_metrics:
             return
-        verdict = self._ownership.judge(path, os.stat(path))
+        verdict = self._owner.judge(path, os.stat(path))
         candidate.doubt = verdict.doubt
         if verdict.ours:
             del self._candidates[path]
-            self._claim(path, candidate.old)
-        elif verdict.contested:
+            self._follow(path, candidate.old)
+        elif verdict.written_by_other:
             candidate.old = None if checkpoint_of(path) else end_of(path)
 
-    def _claim(self, path: str, old: Cursor | None) -> None:
+    def _follow(self, path: str, old: Cursor | None) -> None:
         stream = stream_of(path)
         if stream in self.tails:
             self.tails[stream].path = path
@@ -134,7 +143,7 @@ class Claims:
         self.tails[stream] = MetricsTail(path, old=old, since=self._since, after_step=self._resumed_from(path))
 
     def _give_up(self, stream: str) -> _Candidate:
-        """If it is claimed again, reading goes on from here."""
+        """Makes a followed file a candidate again. If it is followed later, reading goes on from here."""
         path = self.tails.pop(stream).path
         candidate = self._candidate(path)
         candidate.old = end_of(path)
@@ -156,3 +165,13 @@ class Claims:
         if path not in self._candidates and len(self._candidates) >= MAX_CANDIDATES:
             del self._candidates[min(self._candidates, key=lambda other: self._candidates[other].old is not None)]
         return self._candidates.setdefault(path, _Candidate())
+
+
+def created_at(path: str) -> float | None:
+    """When a file was created, which Linux tells only through `statx`. None where the system does not know."""
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    if not statx or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer):
+        return None
+    (known,), (seconds, nanoseconds) = struct.unpack_from("I", answer), struct.unpack_from("qI", answer, _BTIME_OFFSET)
+    return seconds + nanoseconds / 1e9 if known & _STATX_BTIME and seconds else None

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.sources.gpu_share import granted
+from sidecar.sources.gpu import granted
 from sidecar.system.nvml import Device
 
 ALIKE = [Device(0, "GPU-aa11", "H100"), Device(1, "GPU-aa22", "H100"), Device(2, "GPU-bb33", "H100", {"MIG-cc44": 5})]

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 from sidecar.observations.processes import ProcessState
-from sidecar.sources.counters import from_proc, from_psutil
+from sidecar.system.proc import counters_from_proc, counters_from_psutil
 from tests.live import python, until
 
 
 def assert_both_agree(process, state):
-    until(lambda: from_psutil(process).state is state)
-    ours, theirs = from_proc(process), from_psutil(process)
+    until(lambda: counters_from_psutil(process).state is state)
+    ours, theirs = counters_from_proc(process), counters_from_psutil(process)
     assert ours == theirs._replace(cpu_seconds=pytest.approx(theirs.cpu_seconds))
     return ours
 
@@ -39,5 +39,5 @@ def test_a_process_that_ends(lab):
     process = psutil.Process(child.pid)
     assert assert_both_agree(process, ProcessState.ZOMBIE).resident_bytes == 0
     child.wait()
-    with pytest.raises(FileNotFoundError):
-        from_proc(process)
+    with pytest.raises(psutil.NoSuchProcess):
+        counters_from_proc(process)

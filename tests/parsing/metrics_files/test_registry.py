@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.parsing.metrics_files.recognise import is_training_record, reader_for
+from sidecar.parsing.metrics_files.reader import FileHead
+from sidecar.parsing.metrics_files.registry import reader_for
 from tests.metrics_files import METRICS, SAMPLES, read
 
 each_sample = pytest.mark.parametrize("path", SAMPLES, ids=lambda path: str(path.relative_to(METRICS))[:30])
@@ -13,7 +14,7 @@ each_sample = pytest.mark.parametrize("path", SAMPLES, ids=lambda path: str(path
 @each_sample
 def test_a_format_is_known_by_its_content_alone(path):
     data = path.read_bytes()
-    assert type(reader_for("download", data)) is type(reader_for(path.name, data)) is not type(None)
+    assert type(reader_for(FileHead("download", data))) is type(reader_for(FileHead(path.name, data))) is not type(None)
 
 
 @each_sample
@@ -29,7 +30,7 @@ def test_no_damage_makes_a_reader_raise(path):
     noise = random.Random(3)
     for _ in range(100):
         data = bytearray(path.read_bytes())
-        reader = reader_for(path.name, bytes(data))
+        reader = reader_for(FileHead(path.name, bytes(data)))
         for _ in range(5):
             data[noise.randrange(len(data))] = noise.choice(b'\0\xff"{}[],;\n\r-e9')
         assert len([*reader.feed(bytes(data)), *reader.finish()]) <= 60
@@ -47,7 +48,7 @@ def test_no_damage_makes_a_reader_raise(path):
     ],
 )
 def test_a_log_is_not_a_table(log):
-    assert reader_for("train.log", log.encode()) is None
+    assert reader_for(FileHead("train.log", log.encode())) is None
 
 
 @pytest.mark.parametrize(
@@ -61,4 +62,5 @@ def test_a_log_is_not_a_table(log):
     ],
 )
 def test_a_data_set_is_not_a_record_of_training(name, text, expected):
-    assert is_training_record(name, reader_for(name, text.encode()), text.encode()) is expected
+    head = FileHead(name, text.encode())
+    assert reader_for(head).records_training(head) is expected
