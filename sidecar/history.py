@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from sidecar.model import Curve, History, Incident, Mark, Number, to_number
+from sidecar.observations.errors import MASK
 from sidecar.parsing.lines.block import Block
 
 MAX_BUCKETS = 300
@@ -60,6 +61,12 @@ class _Excerpt(Struct):
 
 
 class HistoryRecorder:
+    """Collects what the page shows, in bounded memory.
+
+    The end of each log is kept unmasked, in memory only. When an incident is marked, the lines before it are copied
+    from there, masked, and the lines after it are added as they arrive.
+    """
+
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self._losses: dict[str, ThinnedCurve] = {}
@@ -84,12 +91,12 @@ class HistoryRecorder:
         for excerpt in self._excerpts.values():
             if excerpt.lines_wanted and excerpt.source == block.source:
                 self._extend(excerpt, block.data)
-        self._tails[block.source] = self._tails.pop(block.source, b"")[-_TAIL_BYTES:] + block.data
+        self._tails[block.source] = _last_whole_lines(self._tails.pop(block.source, b"")) + block.data
         if len(self._tails) > _MAX_TAILS:
             del self._tails[next(iter(self._tails))]
 
     def end_block(self, block: Block) -> None:
-        self._tails[block.source] = self._tails[block.source][-_TAIL_BYTES:]
+        self._tails[block.source] = _last_whole_lines(self._tails[block.source])
 
     def mark(self, incident: Incident, seconds: float, kept: set[int]) -> None:
         """Notes where a new incident fell. `kept` are the ids still in the ledger."""
@@ -102,10 +109,10 @@ class HistoryRecorder:
         evidence = next((line for line in incident.evidence if line.source in self._tails), None)
         source = evidence.source if evidence else next(reversed(self._tails))
         tail = self._tails[source]
-        found = tail.find(evidence.text[:100].encode(errors="replace")) if evidence else -1
+        found = tail.find(_as_printed(evidence.text)) if evidence else -1
         start = len(tail) if found < 0 else tail.rfind(b"\n", 0, found) + 1
-        before = tail[max(0, start - _TAIL_BYTES) : start].split(b"\n")[-CONTEXT_LINES - 1 : -1]
-        excerpt = self._excerpts[incident.id] = _Excerpt(source, list(map(self._shown, before)), CONTEXT_LINES + 1)
+        before = _last_whole_lines(tail[:start]).split(b"\n")[-CONTEXT_LINES - 1 : -1]
+        excerpt = self._excerpts[incident.id] = _Excerpt(source, self._shown(before), CONTEXT_LINES + 1)
         self._extend(excerpt, tail[start : start + _TAIL_BYTES * 2])
 
     def history(self) -> History:
@@ -133,11 +140,25 @@ class HistoryRecorder:
 
     def _extend(self, excerpt: _Excerpt, data: bytes) -> None:
         lines = data.split(b"\n", excerpt.lines_wanted)[:-1]
-        excerpt.lines += map(self._shown, lines)
+        excerpt.lines += self._shown(lines)
         excerpt.lines_wanted -= len(lines)
 
-    def _shown(self, line: bytes) -> str:
-        return self._redact(line[: MAX_CONTEXT_LINE_CHARS * 8].decode(errors="replace"))[:MAX_CONTEXT_LINE_CHARS]
+    def _shown(self, lines: list[bytes]) -> list[str]:
+        """Masks the lines together, since a private key takes several, and only then cuts them."""
+        masked = self._redact(b"".join(line + b"\n" for line in lines).decode(errors="replace"))
+        return [line[:MAX_CONTEXT_LINE_CHARS] for line in masked.split("\n")[:-1]]
+
+
+def _last_whole_lines(data: bytes) -> bytes:
+    """A line without its start could hold a secret without its name."""
+    if len(data) <= _TAIL_BYTES:
+        return data
+    return data[data.index(b"\n", len(data) - _TAIL_BYTES - 1) + 1 :]
+
+
+def _as_printed(evidence: str) -> bytes:
+    """A stretch of the evidence that masking and cutting have left as it was in the log."""
+    return max(evidence[:100].removeprefix("…").split(MASK), key=len).encode(errors="replace")
 
 
 def _add(curves: dict[str, ThinnedCurve], cap: int, name: str, x: float, y: float) -> None:

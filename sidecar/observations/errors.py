@@ -11,6 +11,8 @@ Fatality = Literal["fatal", "undecided", "handled"]
 TracebackOrigin = Literal["top", "inside", "other_thread"]
 OWN, SPECIFIC, VAGUE = range(3)
 ROLE_ORDER = tuple(Role)
+MASK = "***"
+"""What stands in place of a secret."""
 
 
 class Finding(Observation, frozen=True, kw_only=True):

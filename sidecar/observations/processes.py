@@ -7,7 +7,15 @@ from msgspec import Struct
 
 from sidecar.observations import Observation
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen ")
+_LIBRARY = re.compile(
+    r"(?i)(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|[/\\](?:envs|python|anaconda|miniconda)[^:]*[/\\]lib[/\\]"
+    r"|^<(?!string|ipython|stdin)|/bin/[\w-]+$|\.pyx$"
+)
+
+
+def is_library_file(path: str) -> bool:
+    """Whether a frame in this file is of an installed library, and not of the user's own code."""
+    return bool(_LIBRARY.search(path))
 
 
 class ProcessState(StrEnum):
@@ -96,7 +104,7 @@ class Frame(Struct, frozen=True):
 
     @property
     def in_library(self) -> bool:
-        return bool(_LIBRARY.search(self.file))
+        return is_library_file(self.file)
 
     def __str__(self) -> str:
         return f"{self.function} ({self.file}:{self.line})" if self.line else f"{self.function} ({self.file})"

@@ -15,7 +15,7 @@ class LogParser:
     def __init__(
         self, source: str, signatures: Signatures, *, live: bool, mask: Callable[[str], str], explain: bool
     ) -> None:
-        self.lines = LineSplitter(source)
+        self.lines = LineSplitter(source, mask)
         self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
         self.progress = ProgressReader(source, signatures.rules.progress_patterns, live=live)
 

@@ -35,18 +35,18 @@ def compiled(pattern: str) -> Any:
         raise PatternError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
 
 
-def match(rule: Rule, line: str, frames: Sequence[str] = ()) -> dict[str, str] | None:
-    """The fields of the line if the rule applies. `frames` are the lines of the traceback that ends in it."""
+def match(rule: Rule, line: str, frames: Sequence[str] = ()) -> dict[str, tuple[int, int]] | None:
+    """Where each field is in the line, if the rule applies. `frames` are the lines of the traceback that ends in it."""
     found = next(filter(None, (compiled(pattern).search(line) for pattern in rule.patterns)), None)
     if not found or (rule.unless and compiled(rule.unless).search(line)):
         return None
     if not fits_frames(rule, frames):
         return None
-    fields = {"message": line[_start_of_word(line, found.start()) :]}
-    if sites := _SITE.findall(line, 0, found.end()):
-        fields["site"] = sites[-1]
-    fields |= found.groupdict()
-    return {name: value.strip() for name, value in fields.items() if value and not value.isspace()}
+    spans = {"message": (_start_of_word(line, found.start()), len(line))}
+    for site in _SITE.finditer(line, 0, found.end()):
+        spans["site"] = site.span()
+    spans |= {name: found.span(group) for name, group in found.re.groupindex.items()}
+    return {name: (start, end) for name, (start, end) in spans.items() if line[start:end].strip()}
 
 
 def _start_of_word(line: str, at: int) -> int:

@@ -36,7 +36,8 @@ def _fields(entry: Rule | ProgressFormat, sample: str) -> dict[str, str] | None:
     """In a sample of several lines, the last is the message and the others are its traceback."""
     *frames, line = sample.rstrip("\n").split("\n")
     if isinstance(entry, Rule):
-        return match(entry, line, frames)
+        spans = match(entry, line, frames)
+        return None if spans is None else {name: line[start:end] for name, (start, end) in spans.items()}
     found = compiled(entry.pattern).search(line)
     return {name: value for name, value in found.groupdict().items() if value} if found else None
 

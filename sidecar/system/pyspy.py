@@ -23,7 +23,8 @@ DUMP_SECONDS = 3.0
 MAX_THREADS = 64
 MAX_FRAMES = 100
 MAX_SOURCE_LINES = 6
-MAX_CODE_CHARS = 160
+MAX_CODE_CHARS = 400
+"""A longer line is left out. Cut here, before it is masked, it could keep a part of a secret."""
 
 _WITHOUT = "A stall is still found, but not the line to blame."
 STACKS_OFF = BlindSpot("stacks_off", f"Stacks are off. {_WITHOUT} Use --stacks nonblocking to allow them.")
@@ -156,7 +157,8 @@ def _source_line(pid: int, frame: Frame) -> str:
     path = proc.path_of(pid, f"root{frame.file}" if frame.file.startswith("/") else f"cwd/{frame.file}")
     if frame.line and frame.line > 0 and path.endswith(".py") and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            return next(itertools.islice(file, frame.line - 1, None), "").strip()[:MAX_CODE_CHARS]
+            code = next(itertools.islice(file, frame.line - 1, None), "").strip()
+            return code if len(code) <= MAX_CODE_CHARS else ""
     return ""
 
 

@@ -1,12 +1,13 @@
-"""Of the rules that match one line, which has the say."""
+"""Chooses one of the rules that match a line."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from sidecar.model import CAUSAL_ORDER, Evidence, Kind, Role
+from sidecar.model import CAUSAL_ORDER, Kind, Role
 from sidecar.observations.errors import OWN, Finding
 from sidecar.parsing.errors.finding import from_rule
+from sidecar.parsing.errors.line import LogLine
 from sidecar.rules.patterns import fits_frames, match
 from sidecar.rules.schema import Rule
 
@@ -20,58 +21,51 @@ _INNER_FIRST: dict[Kind, int] = {
 
 class Choice(NamedTuple):
     finding: Finding | None = None
-    benign: bool = False
+    benign: Rule | None = None
+    """The rule that says that the line is no error."""
     milestone: Literal["recovered", "completed"] | None = None
     handled: bool = False
 
 
 def is_searched_for(rule: Rule) -> bool:
-    """The others only qualify an error that has been found."""
+    """False for a rule that only says more about an error that has already been found."""
     return not (rule.within or rule.raised) and rule.means != "handled"
 
 
 class Chooser:
+    """Applies rules to a line. Of those that match, a user's beats a built-in one, a benign rule beats the others,
+    and the inner message beats its wrapper.
+    """
+
     def __init__(self, rules: Sequence[Rule], own_ids: frozenset[str]) -> None:
         self._own_ids = own_ids
         self._exception_rules = [rule for rule in rules if rule.within or rule.raised]
-        self._rules_for_stack = lru_cache(MAX_KNOWN_STACKS)(self._fitting)
-        self._excuses = [rule for rule in rules if rule.means in ("handled", "recovered") and not rule.within]
+        self._rules_for_stack = lru_cache(MAX_KNOWN_STACKS)(self._fitting_rules)
+        self._handled_rules = [rule for rule in rules if rule.means in ("handled", "recovered") and not rule.within]
 
-    def is_handled(self, line: str) -> bool:
+    def is_handled(self, line: LogLine) -> bool:
         """Whether the line says of its own error that it was dealt with."""
-        return any(match(rule, line) is not None for rule in self._excuses)
+        return any(match(rule, line.text) is not None for rule in self._handled_rules)
 
-    def for_exception(
-        self, evidence: Evidence, rank: int | None, frames: tuple[str, ...] = (), *, aside: bool = False
-    ) -> Choice:
-        """By the rules that are not searched for, because they only apply to an exception's message."""
-        return self.choose(self._rules_for_stack(frames, aside), evidence, rank, raised=True, frames=frames)
-
-    def _fitting(self, frames: tuple[str, ...], aside: bool) -> list[Rule]:
-        return [rule for rule in self._exception_rules if (aside or not rule.aside) and fits_frames(rule, frames)]
+    def for_exception(self, line: LogLine, frames: tuple[str, ...] = (), *, other_thread: bool = False) -> Choice:
+        """Chooses among the rules that are not searched for, because they only apply to an exception's message."""
+        return self.choose(self._rules_for_stack(frames, other_thread), line, raised=True, frames=frames)
 
     def choose(
-        self,
-        rules: Sequence[Rule],
-        evidence: Evidence,
-        rank: int | None,
-        *,
-        raised: bool = False,
-        frames: Sequence[str] = (),
+        self, rules: Sequence[Rule], line: LogLine, *, raised: bool = False, frames: Sequence[str] = ()
     ) -> Choice:
-        """The user's rules beat the built-in ones, a benign rule the others, and the inner message its wrapper."""
-        matches = [(rule, fields) for rule in rules if (fields := match(rule, evidence.text, frames)) is not None]
+        matches = [(rule, spans) for rule in rules if (spans := match(rule, line.text, frames)) is not None]
         meanings = {rule.means for rule, _ in matches}
-        matches = [(rule, fields) for rule, fields in matches if rule.means == "nothing"]
-        matches = [(rule, fields) for rule, fields in matches if rule.id in self._own_ids] or matches
-        matches = [(rule, fields) for rule, fields in matches if not rule.raised] or matches
-        if any(rule.role is Role.BENIGN for rule, _ in matches):
-            return Choice(benign=True)
+        matches = [(rule, spans) for rule, spans in matches if rule.means == "nothing"]
+        matches = [(rule, spans) for rule, spans in matches if rule.id in self._own_ids] or matches
+        matches = [(rule, spans) for rule, spans in matches if not rule.raised] or matches
+        if benign := next((rule for rule, _ in matches if rule.role is Role.BENIGN), None):
+            return Choice(benign=benign)
         findings = [
             finding
-            for rule, fields in matches
+            for rule, spans in matches
             if rule.id in self._own_ids or not (raised and _is_a_failed_check(rule))
-            if (finding := from_rule(rule, fields, evidence, rank, own=rule.id in self._own_ids))
+            if (finding := from_rule(rule, spans, line, own=rule.id in self._own_ids))
         ]
         return Choice(
             finding=min(findings, key=_vagueness, default=None),
@@ -79,9 +73,13 @@ class Chooser:
             handled="handled" in meanings,
         )
 
+    def _fitting_rules(self, frames: tuple[str, ...], other_thread: bool) -> list[Rule]:
+        rules = [rule for rule in self._exception_rules if other_thread or not rule.aside]
+        return [rule for rule in rules if fits_frames(rule, frames)]
+
 
 def _is_a_failed_check(rule: Rule) -> bool:
-    """Several libraries raise theirs as an exception instead of aborting."""
+    """Several libraries raise a failed check as an exception instead of aborting."""
     return rule.kind is Kind.NATIVE_ABORT and rule.role is Role.CAUSE
 
 

@@ -4,10 +4,10 @@ import re
 
 from msgspec.structs import replace
 
-from sidecar.model import Evidence
 from sidecar.observations.errors import Elaboration, Finding
 from sidecar.parsing.errors.finding import with_frame
-from sidecar.parsing.errors.frames import Frame, native_frame, python_frame
+from sidecar.parsing.errors.frames import PrintedFrame, native_frame, python_frame
+from sidecar.parsing.errors.line import LogLine
 
 MAX_STRAY_LINES = 8
 NATIVE_HEADER = "C++ Traceback (most recent call last)"
@@ -20,8 +20,8 @@ class CrashTrace:
 
     def __init__(self) -> None:
         self._finding: Finding | None = None
-        self._frame: Frame | None = None
-        self._told: Frame | None = None
+        self._frame: PrintedFrame | None = None
+        self._told: PrintedFrame | None = None
         self._thread: str | None = None
         self._settled = False
         self._lines_left = MAX_STRAY_LINES
@@ -45,13 +45,13 @@ class CrashTrace:
         self._told = self._frame
         return [Elaboration(finding=with_frame(self._finding, self._frame))]
 
-    def read(self, evidence: Evidence) -> bool:
+    def read(self, line: LogLine) -> bool:
         """Whether the line is part of the trace."""
-        if thread := _THREAD.search(evidence.text):
+        if thread := _THREAD.search(line.text):
             self._start_thread(current=bool(thread["current"]))
-        elif self._thread and (frame := python_frame(evidence)):
+        elif self._thread and (frame := python_frame(line)):
             self._offer(frame)
-        elif frame := native_frame(evidence):
+        elif frame := native_frame(line):
             if frame.own and not self._thread:
                 self._settled &= self._finding is not None
                 self._offer(frame)
@@ -68,6 +68,6 @@ class CrashTrace:
         else:
             self._thread, self._settled, self._frame = "current" if current else "other", False, None
 
-    def _offer(self, frame: Frame) -> None:
+    def _offer(self, frame: PrintedFrame) -> None:
         if not self._settled and (frame.own or not self._frame):
             self._frame, self._settled = frame, frame.own

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from sidecar.model import WARNING_ONLY_KINDS, Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Fatality, Finding
 from sidecar.parsing.errors.exit_codes import decode_exit
-from sidecar.parsing.errors.frames import Frame
+from sidecar.parsing.errors.frames import PrintedFrame
+from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.tracebacks import Raised
 from sidecar.rules.patterns import GIVEN_FIELDS, fill
 from sidecar.rules.schema import Rule
@@ -80,26 +81,28 @@ def finding_from_incident(incident: Incident, **fields: Any) -> Finding:
     return replace(finding, **fields)
 
 
-def from_rule(rule: Rule, fields: dict[str, str], evidence: Evidence, rank: int | None, *, own: bool) -> Finding | None:
+def from_rule(rule: Rule, spans: dict[str, tuple[int, int]], line: LogLine, *, own: bool) -> Finding | None:
     """None if the rule reports an exit status that cannot be read."""
+    printed = {name: line.text[start:end].strip() for name, (start, end) in spans.items()}
+    fields = {name: line.masked_part(start, end).strip() for name, (start, end) in spans.items()}
     kind, role, advice, exit_code = rule.kind or Kind.EXIT_ERROR, rule.role, rule.advice, None
     if rule.exit:
-        if not (ending := decode_exit(fill(rule.exit, fields))):
+        if not (ending := decode_exit(fill(rule.exit, printed))):
             return None
         kind, advice, exit_code = ending.kind, advice or ending.advice, ending.code
         role = ending.role if role is Role.CAUSE else role
-        fields = fields | {"outcome": ending.outcome}
-    named_rank = _typed(fields.get("rank", ""))
+        fields["outcome"] = ending.outcome
+    named_rank = _typed(printed.get("rank", ""))
     return Finding(
-        source=evidence.source,
-        line=evidence.line,
+        source=line.source,
+        line=line.number,
         rule=rule.id,
         kind=kind,
         role=role,
-        rank=named_rank if isinstance(named_rank, int) else rank,
-        count=max(1, evidence.text.count(rule.each)) if rule.each else 1,
+        rank=named_rank if isinstance(named_rank, int) else line.rank,
+        count=max(1, line.text.count(rule.each)) if rule.each else 1,
         retryable=rule.retryable,
-        evidence=(_from_the_message(evidence, fields.get("message", "")),),
+        evidence=(_from_the_message(line.evidence, fields.get("message", "")),),
         fatality="handled" if kind in WARNING_ONLY_KINDS else _FATALITIES[rule.severity],
         specificity=OWN if own else VAGUE if rule.fallback or rule.exit else SPECIFIC,
         explains=rule.explains,
@@ -113,17 +116,17 @@ def from_rule(rule: Rule, fields: dict[str, str], evidence: Evidence, rank: int 
     )
 
 
-def from_exception(raised: Raised | None, evidence: Evidence, rank: int | None) -> Finding:
+def from_exception(raised: Raised | None, line: LogLine) -> Finding:
     """The finding's `rule` leaves out names and numbers, so that the same error about another sample is a repeat."""
     raised = raised or Raised("an exception", "its message is missing from the log")
     return Finding(
-        source=evidence.source,
-        line=evidence.line,
+        source=line.source,
+        line=line.number,
         rule=f"{raised.type} {_PARTICULARS.sub('', raised.message[:MAX_FIELD_CHARS])[:IDENTITY_CHARS]}",
         kind=Kind.EXCEPTION,
         role=Role.CONSEQUENCE if _LOST_PARTNER.search(raised.type) else Role.CAUSE,
-        rank=rank,
-        evidence=(_from_the_message(evidence, raised.type),),
+        rank=line.rank,
+        evidence=(_from_the_message(line.evidence, raised.type),),
         fatality="undecided",
         summary="The job raised {message}.",
         advice="Start at the innermost frame of your own code in the traceback. An unchanged retry will probably fail.",
@@ -132,10 +135,10 @@ def from_exception(raised: Raised | None, evidence: Evidence, rank: int | None) 
     )
 
 
-def with_frame(finding: Finding, frame: Frame | None) -> Finding:
+def with_frame(finding: Finding, frame: PrintedFrame | None) -> Finding:
     if frame is None:
         return finding
-    return replace(finding, frame=frame.place, frame_evidence=replace(frame.evidence, text=frame.evidence.text.strip()))
+    return replace(finding, frame=frame.place, frame_evidence=frame.line.stripped_evidence)
 
 
 def with_inner(finding: Finding, raised: Raised, evidence: Evidence) -> Finding:

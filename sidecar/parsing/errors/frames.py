@@ -3,7 +3,10 @@
 import re
 from typing import NamedTuple
 
-from sidecar.model import Evidence
+from sidecar.observations.processes import is_library_file
+from sidecar.parsing.errors.line import LogLine
+
+MAX_SYMBOL_CHARS = 120
 
 _PYTHON = (
     re.compile(r'File "(?P<file>[^"]{1,400})", line (?P<line>\d+)(?:,? in (?P<function>[\w<>.]+))?'),
@@ -12,8 +15,6 @@ _PYTHON = (
     re.compile(r"^(?P<file>Cell In ?\[\d+\]), line (?P<line>\d+)(?P<function>)"),
     re.compile(r"^(?P<file>\S{1,400}\.py|<ipython-input\S+) in (?P<function>[\w<>.]+)(?P<line>)"),
 )
-_LIBRARY = re.compile(r"(?i)(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|[/\\](?:envs|python|anaconda|miniconda)"
-                      r"[^:]*[/\\]lib[/\\]|^<(?!string|ipython|stdin)|/bin/[\w-]+$|\.pyx$")  # fmt: skip
 _NATIVE = re.compile(
     r"""(?:^|\s)@\ +(?:0x[0-9a-f]+|\(nil\))\ +(?:\d+\ +)?(?P<glog>.*)
       | frame\ \#\d+:\ (?P<torch>.*)
@@ -28,34 +29,35 @@ _HANDLER = re.compile(
 )
 
 
-class Frame(NamedTuple):
+class PrintedFrame(NamedTuple):
     place: str
     """For people: `train.py:41 in step`, or a native function's name."""
     own: bool
     """In the user's code, not in an installed library."""
     column: int
-    evidence: Evidence
+    line: LogLine
 
 
-def python_frame(evidence: Evidence) -> Frame | None:
+def python_frame(line: LogLine) -> PrintedFrame | None:
     for pattern in _PYTHON:
-        if found := pattern.search(evidence.text):
+        if found := pattern.search(line.text):
             name = re.split(r"[/\\]", found["file"])[-1]
-            line = f":{found['line']}" if found["line"] else ""
+            number = f":{found['line']}" if found["line"] else ""
             function = f" in {found['function']}" if found["function"] else ""
-            return Frame(name + line + function, not _LIBRARY.search(found["file"]), found.start(), evidence)
+            return PrintedFrame(name + number + function, not is_library_file(found["file"]), found.start(), line)
     return None
 
 
-def native_frame(evidence: Evidence) -> Frame | None:
+def native_frame(line: LogLine) -> PrintedFrame | None:
     """`own` is false for frames without a name, and for those of the machinery that reports the crash."""
-    if not (found := _NATIVE.search(evidence.text)):
+    if not (found := _NATIVE.search(line.text)):
         return None
-    symbol = found[found.lastgroup or 0].removeprefix("void ").replace("(anonymous namespace)::", "")
-    name = re.split(r"\(| \+ ", symbol)[0].strip()[:120]
-    return Frame(name, bool(name) and not _HANDLER.search(name), found.start(), evidence)
+    symbol = line.masked_part(*found.span(found.lastgroup or 0))
+    symbol = symbol.removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = re.split(r"\(| \+ ", symbol)[0].strip()[:MAX_SYMBOL_CHARS]
+    return PrintedFrame(name, bool(name) and not _HANDLER.search(name), found.start(), line)
 
 
-def innermost(frames: list[Frame]) -> Frame | None:
+def innermost(frames: list[PrintedFrame]) -> PrintedFrame | None:
     """The user's innermost frame, or else the innermost of all. `frames` are outermost first."""
     return next((frame for frame in reversed(frames) if frame.own), frames[-1] if frames else None)

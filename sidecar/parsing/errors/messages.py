@@ -6,39 +6,51 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from sidecar.model import Evidence, Kind, Role
-from sidecar.observations import Observation
+from sidecar.model import Kind, Role
+from sidecar.observations import Ignored, Observation
 from sidecar.observations.errors import VAGUE, Elaboration, Finding, Milestone
 from sidecar.parsing.errors import tracebacks
 from sidecar.parsing.errors.choice import Choice, Chooser
 from sidecar.parsing.errors.crashes import NATIVE_HEADER, CrashTrace
 from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner
 from sidecar.parsing.errors.frames import innermost
+from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.tracebacks import Part, Raised, Traceback
-from sidecar.parsing.lines.ranks import rank_of
 from sidecar.rules.schema import Rule
 
 MAX_OPEN_TRACEBACKS = 64
 MAX_IDLE_LINES = 200
 
 STRUCTURE = "|".join(
-    [r'Traceback \(most recent|  File "|Error: |Exception: | \(local_rank: ', tracebacks.IGNORED, tracebacks.ASIDE]
+    [
+        r'Traceback \(most recent|  File "|Error: |Exception: | \(local_rank: ',
+        tracebacks.IGNORED,
+        tracebacks.OTHER_THREAD,
+    ]
 )
 """Lines that matter here although no rule matches them."""
 
-_OPENING = re.compile(f'(?P<ignored>{tracebacks.IGNORED})|(?P<aside>{tracebacks.ASIDE})|File "')
+_OPENING = re.compile(f'(?P<ignored>{tracebacks.IGNORED})|(?P<thread>{tracebacks.OTHER_THREAD})|File "')
 _FAILURE_TABLE_ROW = re.compile(r"\brank +: ([0-9]{1,6}) \(local_rank: ")
 _FILLER = re.compile(r"Detected at|Node: |root error|Call Stacks|Message Summary|Traceback|terminated with|^\W*$")
 _CRASHES = (Kind.SEGFAULT, Kind.NATIVE_ABORT)
 
 
 class MessageReader:
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
-        self._origins = count(1)
+    """Turns a log's lines into findings.
+
+    Ranks print at the same time, so one traceback is followed for each rank, and one crash report for the log. A
+    line in a stack yields nothing, whatever it quotes. A traceback's exception yields a finding at once; later
+    lines of its chain may supersede that finding, or elaborate it. Any other line stands alone.
+    """
+
+    def __init__(self, chooser: Chooser, *, explain: bool) -> None:
+        self._chooser, self._explain = chooser, explain
+        self.headers_read = 0
+        self._ids = count(1)
         self._lines_read = 0
         self._tracebacks: dict[int | None, tuple[Traceback, int]] = {}
-        """By rank, each with the last time that it had a line."""
+        """By rank, each with the value of `_lines_read` at its latest line."""
         self._crash: CrashTrace | None = None
         self._listed_rank: int | None = None
 
@@ -47,17 +59,22 @@ class MessageReader:
         """Whether the next line is wanted, whatever it holds."""
         return bool(self._tracebacks or self._crash)
 
-    def read(self, evidence: Evidence, rules: Sequence[Rule]) -> list[Observation]:
+    @property
+    def between_errors(self) -> bool:
+        """True if no traceback or crash report is half read."""
+        return not self._crash and all(traceback.complete for traceback, _ in self._tracebacks.values())
+
+    def read(self, line: LogLine, rules: Sequence[Rule]) -> list[Observation]:
         self._lines_read += 1
         found: list[Observation] = []
-        if NATIVE_HEADER in evidence.text:
+        if NATIVE_HEADER in line.text:
             self._crash = CrashTrace()
-        elif header := tracebacks.HEADER.search(evidence.text):
-            found += self._header_line(evidence, header.start(), rules)
-        elif self._crash and self._crash.read(evidence):
+        elif header := tracebacks.HEADER.search(line.text):
+            found += self._header_line(line, header.start(), rules)
+        elif self._crash and self._crash.read(line):
             found += self._crash.elaborations()
         else:
-            found += self._line(evidence, rules)
+            found += self._line(line, rules)
         if self._crash and self._crash.over:
             self._crash = None
         for rank, (traceback, last) in list(self._tracebacks.items()):
@@ -70,20 +87,21 @@ class MessageReader:
         for rank, (traceback, last) in self._tracebacks.items():
             if traceback.cut_short and traceback.frames and last == self._lines_read and not traceback.ignored:
                 traceback.cut_short = False
-                yield from self._join(traceback, from_exception(None, traceback.frames[-1].evidence, rank))
+                yield from self._join(traceback, replace(from_exception(None, traceback.frames[-1].line), rank=rank))
 
-    def _header_line(self, evidence: Evidence, column: int, rules: Sequence[Rule]) -> Iterator[Observation]:
-        before = evidence.text[:column]
+    def _header_line(self, line: LogLine, column: int, rules: Sequence[Rule]) -> Iterator[Observation]:
+        before = line.text[:column]
         if before and (rules or "Error" in before or "Exception" in before):
-            yield from self._line(replace(evidence, text=before), rules)
-        rank = rank_of(evidence.text)
+            yield from self._line(line.with_text(before), rules)
+        self.headers_read += 1
+        rank = line.rank
         traceback, _ = self._tracebacks.get(rank, (None, 0))
         if traceback:
             traceback.follow_link(before)
         if not traceback or traceback.over or not traceback.expects_stack:
-            traceback = Traceback(next(self._origins))
-        traceback.handled |= bool(column) and self._chooser.is_handled(evidence.text)
-        traceback.read(evidence)
+            traceback = Traceback(next(self._ids))
+        traceback.handled |= bool(column) and self._chooser.is_handled(line)
+        traceback.read(line)
         self._keep(rank, traceback)
         self._crash = None
 
@@ -91,43 +109,51 @@ class MessageReader:
         if rank in self._tracebacks or len(self._tracebacks) < MAX_OPEN_TRACEBACKS:
             self._tracebacks[rank] = traceback, self._lines_read
 
-    def _traceback_of(self, line: str, rank: int | None) -> Traceback | None:
+    def _traceback_of(self, line: LogLine) -> Traceback | None:
         # A rank in an exception's own message is no prefix.
-        owner = rank if rank in self._tracebacks else None
+        owner = line.rank if line.rank in self._tracebacks else None
         traceback, _ = self._tracebacks.get(owner, (None, 0))
-        if (opening := _OPENING.search(line)) and (opening.lastgroup or not traceback):
-            owner = rank
-            traceback = Traceback(next(self._origins), ignored=bool(opening["ignored"]), aside=bool(opening["aside"]))
+        if (opening := _OPENING.search(line.text)) and (opening.lastgroup or not traceback):
+            owner = line.rank
+            traceback = Traceback(
+                next(self._ids), ignored=bool(opening["ignored"]), other_thread=bool(opening["thread"])
+            )
         if traceback:
             self._keep(owner, traceback)
         return traceback
 
-    def _line(self, evidence: Evidence, rules: Sequence[Rule]) -> Iterator[Observation]:
-        rank = rank_of(evidence.text)
-        traceback = self._traceback_of(evidence.text, rank)
-        part = traceback.read(evidence) if traceback else Part.STRAY
+    def _line(self, line: LogLine, rules: Sequence[Rule]) -> Iterator[Observation]:
+        traceback = self._traceback_of(line)
+        part = traceback.read(line) if traceback else Part.STRAY
         if part is Part.STACK:
             return
-        if row := _FAILURE_TABLE_ROW.search(evidence.text):
+        if row := _FAILURE_TABLE_ROW.search(line.text):
             self._listed_rank = int(row[1])
-        choice = self._chooser.choose(rules, evidence, rank, raised=part is Part.EXCEPTION)
+        choice = self._chooser.choose(rules, line, raised=part is Part.EXCEPTION)
+        if choice.benign:
+            yield from self._ignored(line, choice.benign)
         if traceback and traceback.raised and part is Part.EXCEPTION:
             # Logging swallows its own errors, but a full disk will not stop there.
             disk_full = choice.finding and choice.finding.kind is Kind.DISK_FULL
             if not choice.benign and (disk_full or not traceback.ignored):
-                yield from self._exception_line(traceback, traceback.raised, choice, evidence, rank)
+                yield from self._exception_line(traceback, traceback.raised, choice, line)
         elif traceback and traceback.finding and part is Part.MESSAGE and not _is_the_process_ending(choice.finding):
-            yield from self._message_line(traceback, traceback.finding, choice, evidence)
+            yield from self._message_line(traceback, traceback.finding, choice, line)
         else:
-            yield from self._lone_line(choice, evidence, rank)
+            yield from self._lone_line(choice, line)
 
-    def _lone_line(self, choice: Choice, evidence: Evidence, rank: int | None) -> Iterator[Observation]:
+    def _ignored(self, line: LogLine, rule: Rule) -> Iterator[Ignored]:
+        if self._explain:
+            why = rule.reason or "this message is known to be harmless"
+            yield Ignored(source=line.source, line=line.number, text=line.evidence.text, rule=rule.id, why=why)
+
+    def _lone_line(self, choice: Choice, line: LogLine) -> Iterator[Observation]:
         finding = choice.finding
-        if not finding and not choice.benign and (raised := tracebacks.bare_exception(evidence.text)):
-            finding = self._chooser.for_exception(evidence, rank).finding or from_exception(raised, evidence, rank)
+        if not finding and not choice.benign and (raised := tracebacks.bare_exception(line)):
+            finding = self._chooser.for_exception(line).finding or from_exception(raised, line)
         if finding:
-            finding = replace(finding, traceback_id=next(self._origins))
-            if not finding.counted and self._chooser.is_handled(evidence.text):
+            finding = replace(finding, traceback_id=next(self._ids))
+            if not finding.counted and self._chooser.is_handled(line):
                 finding = replace(finding, fatality="handled")
             if finding.exit_code is None and finding.kind in _CRASHES:
                 self._crash = self._crash or CrashTrace()
@@ -137,25 +163,26 @@ class MessageReader:
                 self._listed_rank = None
             yield finding
         if choice.milestone:
-            yield Milestone(source=evidence.source, line=evidence.line or 0, means=choice.milestone)
+            yield Milestone(source=line.source, line=line.number, means=choice.milestone)
 
     def _exception_line(
-        self, traceback: Traceback, raised: Raised, choice: Choice, evidence: Evidence, rank: int | None
+        self, traceback: Traceback, raised: Raised, choice: Choice, line: LogLine
     ) -> Iterator[Observation]:
         finding = choice.finding
         if not finding or _is_plain(finding) or finding.specificity == VAGUE:
-            closer = self._chooser.for_exception(
-                evidence, rank, traceback.stack, aside=traceback.start == "other_thread"
+            by_stack = self._chooser.for_exception(
+                line, traceback.stack, other_thread=traceback.origin == "other_thread"
             )
-            if closer.benign:
+            if by_stack.benign:
+                yield from self._ignored(line, by_stack.benign)
                 return
-            traceback.handled |= closer.handled and traceback.start != "top"
-            if closer.finding and (not finding or _is_plain(finding) or closer.finding.specificity != VAGUE):
-                finding = closer.finding
-        finding = finding or from_exception(raised, evidence, rank)
+            traceback.handled |= by_stack.handled and traceback.origin != "top"
+            if by_stack.finding and (not finding or _is_plain(finding) or by_stack.finding.specificity != VAGUE):
+                finding = by_stack.finding
+        finding = finding or from_exception(raised, line)
         lead = traceback.finding
         if lead and traceback.link == "nested" and _wraps(lead) and (_is_plain(finding) or _wraps(finding)):
-            traceback.finding = with_frame(with_inner(lead, raised, evidence), innermost(traceback.frames))
+            traceback.finding = with_frame(with_inner(lead, raised, line.evidence), innermost(traceback.frames))
             yield Elaboration(finding=traceback.finding)
         else:
             yield from self._join(traceback, finding)
@@ -163,25 +190,26 @@ class MessageReader:
             traceback.expect_inner()
 
     def _message_line(
-        self, traceback: Traceback, lead: Finding, choice: Choice, evidence: Evidence
+        self, traceback: Traceback, lead: Finding, choice: Choice, line: LogLine
     ) -> Iterator[Observation]:
-        raised, rank = traceback.raised, lead.rank
+        raised = traceback.raised
+        line.rank = lead.rank  # only the first line of a message has the rank in front
         finding = choice.finding
         if not (finding or choice.benign) and lead.kind is Kind.EXCEPTION:
-            finding = self._chooser.for_exception(evidence, rank).finding
+            finding = self._chooser.for_exception(line).finding
         if finding:
             if raised and _is_plain(lead) and _wraps(finding):
                 finding = with_inner(finding, raised, lead.evidence[0])
             yield from self._join(traceback, finding)
-        elif lead.role is Role.WRAPPER and (inner := tracebacks.bare_exception(evidence.text)):
-            yield from self._join(traceback, from_exception(inner, evidence, rank))
-        elif raised and _is_plain(lead) and raised.message.endswith(":") and not _FILLER.search(evidence.text):
-            traceback.raised = Raised(raised.type, f"{raised.message} {evidence.text.strip().rstrip(':')}")
-            fuller = from_exception(traceback.raised, evidence, rank)
+        elif lead.role is Role.WRAPPER and (inner := tracebacks.bare_exception(line)):
+            yield from self._join(traceback, from_exception(inner, line))
+        elif raised and _is_plain(lead) and raised.message.endswith(":") and not _FILLER.search(line.text):
+            traceback.raised = Raised(raised.type, f"{raised.message} {line.evidence.text.strip().rstrip(':')}")
+            fuller = from_exception(traceback.raised, line)
             fuller = replace(lead, summary=fuller.summary, fields=fuller.fields, evidence=fuller.evidence)
             yield Elaboration(finding=with_frame(fuller, innermost(traceback.frames)))
         if choice.milestone:
-            yield Milestone(source=evidence.source, line=evidence.line or 0, means=choice.milestone)
+            yield Milestone(source=line.source, line=line.number, means=choice.milestone)
 
     def _join(self, traceback: Traceback, finding: Finding) -> Iterator[Observation]:
         """Adds a finding to a chain, in which the first specific message counts for most."""
@@ -197,8 +225,8 @@ class MessageReader:
         fatality = "handled" if traceback.handled else finding.fatality
         finding = replace(
             finding,
-            traceback_id=traceback.origin,
-            traceback_origin=traceback.start,
+            traceback_id=traceback.id,
+            traceback_origin=traceback.origin,
             fatality=fatality,
             supersedes=supersedes,
         )
@@ -222,11 +250,11 @@ def _is_the_process_ending(finding: Finding | None) -> bool:
     return finding.exit_code is not None or finding.counted or finding.kind in (*_CRASHES, Kind.TERMINATED)
 
 
-def _supersedes(finding: Finding, lead: Finding, link: str | None) -> bool:
-    new, old = finding, lead
+def _supersedes(new: Finding, old: Finding, link: str | None) -> bool:
+    """Whether a later finding of a chain replaces the one that has led it so far."""
     if old.role is Role.WRAPPER:
-        return new.role is not Role.WRAPPER or finding.exit_code is not None
-    if old.kind is not Kind.EXCEPTION or new.role is Role.WRAPPER or finding.fatality == "handled":
+        return new.role is not Role.WRAPPER or new.exit_code is not None
+    if old.kind is not Kind.EXCEPTION or new.role is Role.WRAPPER or new.fatality == "handled":
         return False
     if old.role is Role.CONSEQUENCE:
         return new.kind is not Kind.EXCEPTION or new.role is Role.CAUSE

@@ -6,21 +6,20 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from sidecar import __version__
-from sidecar.model import Evidence, Role
+from sidecar.model import Role
 from sidecar.observations import Observation
 from sidecar.observations.errors import Finding, Milestone
 from sidecar.parsing.errors.choice import Chooser, is_searched_for
 from sidecar.parsing.errors.floods import Floods, in_bulk, repeated_over
+from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.messages import STRUCTURE, MessageReader
 from sidecar.parsing.errors.pasted import original_lines
 from sidecar.parsing.lines.block import Block
-from sidecar.parsing.lines.splitter import MAX_LINE_BYTES
+from sidecar.parsing.lines.splitter import CUT_LINE_BYTES
 from sidecar.parsing.prefilter import Index, Prefilter, build_index
 from sidecar.rules.packs import RuleSet
 from sidecar.rules.schema import Rule
 
-CUT_LINE_BYTES = MAX_LINE_BYTES * 7 // 8
-"""A line this long was probably cut, and its last message goes on in the next."""
 MAX_CARRIED_CHARS = 2000
 WINDOW_BYTES = 65536
 """A flood is counted in bulk from the window after the one in which it starts."""
@@ -88,11 +87,11 @@ class FailureReader:
     def __init__(self, signatures: Signatures, source: str, *, mask: Callable[[str], str], explain: bool) -> None:
         self._signatures, self._source = signatures, source
         self._mask, self._explain = mask, explain
-        self._messages = MessageReader(signatures.chooser)
+        self._messages = MessageReader(signatures.chooser, explain=explain)
         self._floods = Floods()
         self._flooding = False
         self._last_block: Block | None = None
-        self._carried: Evidence | None = None
+        self._carried: LogLine | None = None
 
     def read(self, block: Block) -> list[tuple[int, Observation]]:
         """Findings with the offset of the line that completed each, in order."""
@@ -128,7 +127,7 @@ class FailureReader:
         """Reads the candidates, and every line while a traceback is being followed."""
         data = block.data
         candidates = self._signatures.prefilter.candidates(data[at:end])
-        first, excuses = at, self._signatures.excuses
+        first, excuses = at, frozenset() if self._explain else self._signatures.excuses
         upcoming = iter(sorted(start for start, numbers in candidates.items() if not numbers <= excuses))
         while at < end:
             if not (self._messages.following or self._carried):
@@ -151,8 +150,9 @@ class FailureReader:
             rules = self._rules_for(text)
         pieces = original_lines(text)
         if len(line) >= CUT_LINE_BYTES and len(pieces[-1]) <= MAX_CARRIED_CHARS:
-            self._carried = Evidence(self._source, number, pieces.pop())
-        found = [seen for piece in pieces for seen in self._messages.read(Evidence(self._source, number, piece), rules)]
+            self._carried = LogLine(self._source, number, pieces.pop(), self._mask)
+        lines = [LogLine(self._source, number, piece, self._mask) for piece in pieces]
+        found = [seen for piece in lines for seen in self._messages.read(piece, rules)]
         if found and all(isinstance(seen, Finding) and seen.counted for seen in found):
             self._floods.learn(line, [seen for seen in found if isinstance(seen, Finding)])
         return found

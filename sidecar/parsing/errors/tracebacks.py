@@ -7,9 +7,9 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sidecar.model import Evidence
 from sidecar.observations.errors import Finding, TracebackOrigin
-from sidecar.parsing.errors.frames import Frame, python_frame
+from sidecar.parsing.errors.frames import PrintedFrame, python_frame
+from sidecar.parsing.errors.line import LogLine
 
 MAX_FRAMES = 200
 MAX_STRAY_LINES = 30
@@ -17,7 +17,8 @@ MAX_MESSAGE_LINES = 12
 
 HEADER = re.compile(r"(?<!C\+\+ )Traceback \(most recent call last\)")
 IGNORED = r"Exception ignored (?:in|on|while)|Error in (?:atexit|sys\.exitfunc)|--- Logging error ---"
-ASIDE = r"Exception in thread |exception was never retrieved"
+_THREAD_STARTS = ("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed", "_serve")
+OTHER_THREAD = r"Exception in thread |exception was never retrieved"
 
 _LINK = re.compile(
     r"(?P<handling>During handling of the above)|(?P<cause>was the direct cause of the following)"
@@ -48,6 +49,7 @@ class Part(Enum):
 class Raised(NamedTuple):
     type: str
     message: str
+    """Masked."""
 
     def __str__(self) -> str:
         name = self.type.rpartition(".")[2]
@@ -55,16 +57,27 @@ class Raised(NamedTuple):
         return f"{name}: {self.message}" if self.message else name
 
 
-def bare_exception(line: str) -> Raised | None:
+def _raised(found: re.Match[str], line: LogLine) -> Raised:
+    return Raised(found["type"], line.masked_part(*found.span("message")).strip() if found["message"] else "")
+
+
+def bare_exception(line: LogLine) -> Raised | None:
     """An exception printed without its traceback."""
-    found = _BARE_ERROR.match(line)
-    return Raised(found["type"], found["message"].strip()) if found and found["type"] != "Error" else None
+    found = _BARE_ERROR.match(line.text)
+    return _raised(found, line) if found and found["type"] != "Error" else None
 
 
 class Traceback:
-    def __init__(self, origin: int, *, ignored: bool = False, aside: bool = False) -> None:
-        self.origin = origin
-        self.frames: list[Frame] = []
+    """Tells which part of a traceback each line is.
+
+    It starts in the stack, and the first line that is neither a frame nor indented source names the exception. The
+    next few lines may go on with its message, or announce the next stack of a chain. Other output gets in between,
+    so a traceback is over only after a number of lines that do not belong, or at the start of a new log record.
+    """
+
+    def __init__(self, id: int, *, ignored: bool = False, other_thread: bool = False) -> None:
+        self.id = id
+        self.frames: list[PrintedFrame] = []
         self.source = ""
         """The line of code in the innermost frame."""
         self.raised: Raised | None = None
@@ -72,10 +85,10 @@ class Traceback:
         """How the current stack hangs on the one before: `handling`, `cause` or `nested`."""
         self.handled = False
         self.finding: Finding | None = None
-        """The most telling one so far."""
+        """The finding that says the most about this chain so far."""
         self.cut_short = False
         """The last line was part of a stack under a header: an exception is still to come."""
-        self._ignored, self._aside = ignored, aside
+        self._ignored, self._other_thread = ignored, other_thread
         self._has_header = self._linked = self._below_frame = False
         self._in_stack = True
         self._margin = 0
@@ -87,42 +100,47 @@ class Traceback:
 
     @property
     def ignored(self) -> bool:
-        """Python went on regardless."""
+        """True if Python printed the exception and went on, as it does in a destructor or an exit handler."""
         return self._ignored or self._starts_in("__del__", "_run_finalizers", "_exitfunc", "_run_exitfuncs")
 
     @property
-    def start(self) -> TracebackOrigin:
-        if self._aside or self._starts_in("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed", "_serve"):
+    def origin(self) -> TracebackOrigin:
+        if self._other_thread or self._starts_in(*_THREAD_STARTS):
             return "other_thread"
         return "top" if self._starts_in("<module>", "_run_module_as_main") else "inside"
 
     @property
     def stack(self) -> tuple[str, ...]:
         """The frames' lines, and the innermost line of source."""
-        return (*(frame.evidence.text for frame in self.frames), self.source) if self.frames else ()
+        return (*(frame.line.text for frame in self.frames), self.source) if self.frames else ()
 
     @property
     def expects_stack(self) -> bool:
         return self._linked or self.raised is None
 
+    @property
+    def complete(self) -> bool:
+        """True once the exception has been named, unless more of a chain has been announced."""
+        return not (self._in_stack or self._linked)
+
     def expect_inner(self) -> None:
         """The exception only wraps another, which its message quotes."""
         self._linked = True
 
-    def read(self, evidence: Evidence) -> Part:
-        line = evidence.text
+    def read(self, log_line: LogLine) -> Part:
+        line = log_line.text
         below_frame, self._below_frame = self._below_frame, False
         if header := HEADER.search(line):
             self.frames, self._margin, self._has_header, self._linked = [], header.start(), True, False
             return self._stack_line()
-        if frame := python_frame(evidence):
+        if frame := python_frame(log_line):
             return self._frame_line(frame)
         if not line.strip() or self._margin - 2 <= len(line.rstrip()) <= self._margin:
             return Part.STACK
         indented = line[self._margin : self._margin + 4].isspace()
         if self._in_stack:
             self.source = line if indented and below_frame else self.source
-            return self._stack_line() if indented or _DECORATION.search(line) else self._after_stack(line)
+            return self._stack_line() if indented or _DECORATION.search(line) else self._after_stack(log_line)
         return Part.STACK if indented and below_frame else self._message_line(line)
 
     def _starts_in(self, *functions: str) -> bool:
@@ -132,7 +150,7 @@ class Traceback:
         self._in_stack, self.cut_short, self._lines_left = True, self._has_header, MAX_STRAY_LINES
         return Part.STACK
 
-    def _frame_line(self, frame: Frame) -> Part:
+    def _frame_line(self, frame: PrintedFrame) -> Part:
         self._margin, self._below_frame = max(0, frame.column - 2), True
         if self._linked:
             self.frames, self._linked = [], False
@@ -145,13 +163,14 @@ class Traceback:
         self.source = ""
         return self._stack_line()
 
-    def _after_stack(self, line: str) -> Part:
+    def _after_stack(self, log_line: LogLine) -> Part:
+        line = log_line.text
         self.cut_short = False
         found = (self._has_header and _ANY_NAME.match(line, self._margin)) or _ERROR_NAME.search(line)
         if not found:
             self._lines_left -= 1 if self._has_header else MAX_STRAY_LINES // 2
             return Part.STRAY
-        self.raised = Raised(found["type"], (found["message"] or "").strip())
+        self.raised = _raised(found, log_line)
         self._in_stack, self._lines_left = False, MAX_MESSAGE_LINES
         self._margin = min(self._margin, found.start())
         self.follow_link(line)

@@ -1,12 +1,17 @@
 """Raw bytes, cut anywhere, to blocks of whole and cleaned lines."""
 
 import re
+from collections.abc import Callable
 
+from sidecar.observations.errors import MASK
 from sidecar.parsing.lines.block import Block, count_lines
 from sidecar.parsing.lines.collectors import Unwrapper
 from sidecar.parsing.lines.encoding import Utf8Transcoder, repair_lines
 
 MAX_LINE_BYTES = 16384
+CUT_LINE_BYTES = MAX_LINE_BYTES * 7 // 8
+"""The pieces of an overlong line are at least this long."""
+_CUT_STEP_BYTES = 256
 
 _TO_FIRST_COLUMN = re.compile(rb"\x1b\[[01]?G")
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\r\n]*(?:\x07|\x1b\\)|[()][0-B]|[78=>M])?")
@@ -19,8 +24,13 @@ _OUR_WORDS = re.compile(rb"(?<![^\s:])sidecar: (?:warning|(?!\S+: ))[^\r\n]*")
 
 
 class LineSplitter:
-    def __init__(self, source: str) -> None:
-        self._source = source
+    """Holds back the unfinished last line of each chunk, and cleans the whole ones as a terminal would show them.
+
+    The lines do not depend on where the chunks were cut. `mask` only guides where an overlong line is cut.
+    """
+
+    def __init__(self, source: str, mask: Callable[[str], str] = str) -> None:
+        self._source, self._mask = source, mask
         self._transcoder = Utf8Transcoder()
         self._unwrapper = Unwrapper()
         self._pending = b""
@@ -51,7 +61,7 @@ class LineSplitter:
             data = data.replace(b"\0", b"")
         if b"\x08" in data:
             data = _REWIND.sub(b"\r", data)
-        data = _cut_long_lines(data)
+        data = _cut_long_lines(data, self._mask)
         end = _last_line_end(data, 0, len(data))
         self._pending = data[end:]
         lines = self._clean(data[:end])
@@ -88,17 +98,32 @@ def _last_line_end(data: bytes, start: int, end: int) -> int:
     return max(newline, data.rfind(b"\r", max(start, newline), end)) + 1
 
 
-def _cut_long_lines(data: bytes) -> bytes:
-    """Ends overlong lines early, between words if possible. `data` begins at a line's start."""
+def _cut_long_lines(data: bytes, mask: Callable[[str], str]) -> bytes:
+    """Ends overlong lines early. `data` begins at a line's start."""
     pieces, copied, start = [], 0, 0
     while len(data) - start > MAX_LINE_BYTES:
         limit = start + MAX_LINE_BYTES
         if not (end := _last_line_end(data, start, limit)):
-            end = data.rfind(b" ", limit - MAX_LINE_BYTES // 8, limit) + 1 or limit
+            end = start + _place_to_cut(data[start:limit], mask)
             pieces.append(data[copied:end])
             copied = end
         start = end
     return b"\r".join([*pieces, data[copied:]]) if pieces else data
+
+
+def _place_to_cut(line: bytes, mask: Callable[[str], str]) -> int:
+    """Near the end, between words if possible, and neither in a secret nor between a secret and its name."""
+
+    def masked(start: int, end: int) -> str:
+        return mask(line[start:end].decode("ascii", "replace"))
+
+    for limit in range(len(line) - _CUT_STEP_BYTES, CUT_LINE_BYTES, -_CUT_STEP_BYTES):
+        cut = line.rfind(b" ", limit - _CUT_STEP_BYTES, limit) + 1 or limit
+        start, end = cut - 2 * _CUT_STEP_BYTES, cut + _CUT_STEP_BYTES
+        uncut = masked(start, end)
+        if MASK not in uncut or uncut == masked(start, cut) + masked(cut, end):
+            break
+    return cut
 
 
 def _overtyped(match: re.Match[bytes]) -> bytes:
