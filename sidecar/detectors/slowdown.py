@@ -5,9 +5,9 @@ from statistics import median
 from typing import NamedTuple
 
 from sidecar.detectors.base import Context, Detector
-from sidecar.detectors.stall.blame import loader_workers, waits_for_input
-from sidecar.detectors.stall.cast import Actor, Cast
-from sidecar.detectors.stall.wording import place
+from sidecar.detectors.stall.classify import loader_workers, waits_for_input
+from sidecar.detectors.stall.message import place
+from sidecar.detectors.stall.process_roles import Process, ProcessRoles
 from sidecar.job.steps import Step
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations import LogGap, Observation, OutputBlocked
@@ -64,7 +64,7 @@ class SlowdownDetector(Detector):
         self._rules = context.rules
         self._inspecting_since: float | None = None
         self._asked = 0
-        self._sightings: list[Actor | None] = []
+        self._waiting_trainers: list[Process | None] = []
         """For each inspection, the trainer that was waiting for its loader."""
 
     def observe(self, observation: Observation) -> None:
@@ -75,8 +75,8 @@ class SlowdownDetector(Detector):
                 self._advance(steps)
             case Inspection():
                 if self._inspecting_since is not None:
-                    trainers = Cast(observation, self._rules.frames, self.job.now).trainers
-                    self._sightings.append(next(filter(waits_for_input, trainers), None))
+                    trainers = ProcessRoles(observation, self._rules.frames, self.job.now).trainers
+                    self._waiting_trainers.append(next(filter(waits_for_input, trainers), None))
             case _:  # an evaluation, or old, lost or blocked output: this is not training time
                 self._stretch_began = None
 
@@ -86,11 +86,11 @@ class SlowdownDetector(Detector):
         can_inspect = (
             self.job.sources_up.get("processes") and self.job.now - self._inspecting_since < INSPECTIONS_SECONDS
         )
-        if len(self._sightings) >= INSPECTIONS or not can_inspect:
+        if len(self._waiting_trainers) >= INSPECTIONS or not can_inspect:
             self._open()
 
     def wants_inspection(self) -> bool:
-        if self._inspecting_since is None or self.job.lifecycle.exit or self._asked > len(self._sightings):
+        if self._inspecting_since is None or self.job.lifecycle.exit or self._asked > len(self._waiting_trainers):
             return False
         self._asked += 1
         return True
@@ -119,7 +119,7 @@ class SlowdownDetector(Detector):
         if self._usual is None:
             self._accept_recent()
         elif self.store.is_open(KEY) or self._inspecting_since is not None:
-            if _pace(self._latest) < RECOVERED_FACTOR * self._usual:
+            if _median_step_seconds(self._latest) < RECOVERED_FACTOR * self._usual:
                 self.store.resolve(KEY)
                 self._inspecting_since = None
                 self._recent.clear()
@@ -132,7 +132,7 @@ class SlowdownDetector(Detector):
             self._accept_recent()
         # The longest stretch is left out, since it may hold a checkpoint or a stall.
         elif len(slow) >= MIN_STRETCHES and sum(slow) - max(slow) >= self._sustained:
-            self._inspecting_since, self._asked, self._sightings = self.job.now, 0, []
+            self._inspecting_since, self._asked, self._waiting_trainers = self.job.now, 0, []
 
     @property
     def _sustained(self) -> float:
@@ -147,14 +147,18 @@ class SlowdownDetector(Detector):
             or sum(stretch.steps for stretch in self._history) >= BASELINE_STEPS
         )
         if len(self._history) >= MIN_BASELINE_STRETCHES and believable:
-            self._usual = _pace(self._history)
+            self._usual = _median_step_seconds(self._history)
 
     def _open(self) -> None:
         assert self._usual
         self._inspecting_since = None
-        usual, now, lasted = self._usual, _pace(self._recent), sum(stretch.seconds for stretch in self._recent)
-        waiting = [trainer for trainer in self._sightings if trainer]
-        loader = len(waiting) > LOADER_SHARE * len(self._sightings)
+        usual, now, lasted = (
+            self._usual,
+            _median_step_seconds(self._recent),
+            sum(stretch.seconds for stretch in self._recent),
+        )
+        waiting = [trainer for trainer in self._waiting_trainers if trainer]
+        loader = len(waiting) > LOADER_SHARE * len(self._waiting_trainers)
         summary = f"Training is {now / usual:.1f} times slower than before"
         reason = f"The pace has stayed this low for {step_time(lasted)}."
         advice = (
@@ -162,7 +166,7 @@ class SlowdownDetector(Detector):
         )
         if loader:
             summary += ", and the time goes to the data loader"
-            reason += f" The trainer was waiting for a batch in {len(waiting)} of {len(self._sightings)} looks."
+            reason += f" The trainer was waiting for a batch in {len(waiting)} of {len(self._waiting_trainers)} looks."
             advice = (
                 "Check the storage that the data comes from and the cost of preparing a sample, or add loader workers."
             )
@@ -181,14 +185,14 @@ class SlowdownDetector(Detector):
         self.store.reword(KEY, incident)
 
 
-def _loader_lines(trainers: list[Actor]) -> tuple[Evidence, ...]:
-    actors = (actor for trainer in trainers for actor in (trainer, *loader_workers(trainer)))
-    lines = (s.line for actor in actors for s in actor.strands if FrameMeaning.PRODUCER in s.meanings)
+def _loader_lines(trainers: list[Process]) -> tuple[Evidence, ...]:
+    processes = (process for trainer in trainers for process in (trainer, *loader_workers(trainer)))
+    lines = (s.line for process in processes for s in process.threads if FrameMeaning.PRODUCER in s.meanings)
     places = dict.fromkeys(place(line) for line in lines if line)
     return tuple(Evidence("stacks", None, f"The loader was at {where}") for where in places)
 
 
-def _pace(stretches: deque[Stretch]) -> float:
+def _median_step_seconds(stretches: deque[Stretch]) -> float:
     return median(stretch.step_seconds for stretch in stretches)
 
 

@@ -69,9 +69,10 @@ class Monitor:
         self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
         self._engine_lock = threading.RLock()
         identity = Identity(plan.name, plan.run_id, socket.gethostname(), dict(settings.label))
+        signatures = load_signatures(settings.rule_paths)
         self.engine = Engine(
             identity,
-            load_signatures(settings.rule_paths),
+            signatures,
             started_at=started_at,
             live=True,
             stall_after=settings.stall_after,
@@ -94,7 +95,7 @@ class Monitor:
         )
         self._processes: ProcessSource | None = None
         self._pollers: list[Poller] = []
-        self.stopper = Stopper(settings, tree, self._publisher.remark)
+        self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
         self._tick_due = self._published_at = 0.0
         self._published_revision = 0
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from sidecar.detectors.stall.wording import stacks_of
+from sidecar.detectors.stall.message import stacks_of
 from sidecar.model import Incident, Kind, Progress, Report, Snapshot
 from sidecar.monitor.termination import Termination
 from sidecar.observations import JobExit, StopBegan, StopStacks
 from sidecar.observations.processes import Inspection
+from sidecar.rules.packs import RuleSet
 from sidecar.settings import Settings
 from sidecar.system.process_tree import JobTree
 
@@ -47,7 +48,8 @@ def _looks_trainable(progress: Progress) -> bool:
 class Stopper:
     """Runs the stop, and gives the monitor the observations that tell the engine of it."""
 
-    def __init__(self, settings: Settings, tree: JobTree, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, tree: JobTree, rules: RuleSet, say: Callable[[str], None]) -> None:
+        self._rules = rules
         self._policy = StopPolicy(settings.stop_on)
         self._grace, self._tree, self._say = settings.stop_grace, tree, say
         self._termination: Termination | None = None
@@ -70,7 +72,7 @@ class Stopper:
         if self._termination is None or self._termination.stacks_taken.is_set():
             return None
         self._termination.stacks_taken.set()
-        return StopStacks(stacks=stacks_of(inspection)) if inspection.stacks else None
+        return StopStacks(stacks=stacks_of(inspection, self._rules.frames)) if inspection.stacks else None
 
     def explain(self, ended: JobExit) -> JobExit:
         return replace(ended, stopped_by_us=True) if self._termination and self._termination.signalled else ended

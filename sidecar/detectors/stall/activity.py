@@ -64,8 +64,8 @@ class GpuUse(Struct, frozen=True):
 
 
 class Activity:
-    def __init__(self, knowledge: FrameKnowledge, now: float) -> None:
-        self._knowledge = knowledge
+    def __init__(self, frames: FrameKnowledge, now: float) -> None:
+        self._frames = frames
         self._samples: dict[int, ProcessSample] = {}
         self._swept_at: float | None = None
         self.busy = False
@@ -100,6 +100,6 @@ class Activity:
             cpu = sample.cpu_seconds - (before.cpu_seconds if before else 0)
             io = sample.io_bytes - (before.io_bytes if before else 0)
             active = cpu >= cores * seconds or io >= BUSY_IO_RATE * seconds
-            if active and self._knowledge.of_task(sample.command) is not FrameMeaning.BACKGROUND:
+            if active and self._frames.of_task(sample.command) is not FrameMeaning.BACKGROUND:
                 return True
         return gpus.working

@@ -29,7 +29,7 @@ class FrameMeaning(StrEnum):
     """Waits for queued device work, which may hold a collective."""
     RENDEZVOUS = "rendezvous"
     """Waits for other ranks to start."""
-    CHORE = "chore"
+    LONG_OPERATION = "long_operation"
     """Saves, loads, transfers or compiles, which can look idle for minutes."""
     EVALUATION = "evaluation"
     PROMPT = "prompt"

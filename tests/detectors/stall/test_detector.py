@@ -235,7 +235,7 @@ def test_a_busy_gpu_is_work_although_the_cpu_is_idle(job):
         f"get_objects ({LIB}/ray/_private/worker.py:880)",
     ],
 )
-def test_a_chore_that_looks_idle_gets_minutes_but_not_for_ever(job, inner):
+def test_a_long_operation_that_looks_idle_gets_minutes_but_not_for_ever(job, inner):
     job.trainer.poll((inner, LOOP))
     job.is_quiet_for(4 * MINUTE)
     job.within(2 * MINUTE, WARNING)

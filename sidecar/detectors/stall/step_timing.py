@@ -38,7 +38,7 @@ class LongestLately:
         return self._pauses[0][1] if self._pauses else 0.0
 
 
-class Pace:
+class StepTiming:
     def __init__(self, stall_after: float | None) -> None:
         self.stall_after = stall_after
         self.reports = 0

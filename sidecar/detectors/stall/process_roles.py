@@ -9,13 +9,13 @@ from sidecar.rules.frames import FrameKnowledge, FrameMeaning
 _NOT_TRAINERS = {FrameMeaning.LAUNCHER, FrameMeaning.WORKER, FrameMeaning.HELPER}
 
 
-class Strand:
+class Thread:
     """One thread's stack, with the meanings of its frames, innermost first."""
 
-    def __init__(self, stack: ThreadStack, knowledge: FrameKnowledge) -> None:
+    def __init__(self, stack: ThreadStack, frames: FrameKnowledge) -> None:
         self.stack = stack
         self.frames = _own_frames(stack.frames)
-        self.meanings = [meaning for frame in self.frames if (meaning := knowledge.of_frame(frame))]
+        self.meanings = [meaning for frame in self.frames if (meaning := frames.of_frame(frame))]
 
     def innermost(self, *wanted: FrameMeaning) -> FrameMeaning | None:
         return next((meaning for meaning in self.meanings if meaning in wanted), None)
@@ -40,31 +40,31 @@ def _own_frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     return frames
 
 
-class Actor:
+class Process:
     """One process."""
 
-    def __init__(self, detail: ProcessDetail, stacks: list[ThreadStack], knowledge: FrameKnowledge) -> None:
+    def __init__(self, detail: ProcessDetail, stacks: list[ThreadStack], frames: FrameKnowledge) -> None:
         self.detail, self.sample, self.pid = detail, detail.sample, detail.sample.pid
         self.rank = self.sample.rank
-        self.strands = [Strand(stack, knowledge) for stack in stacks]
-        self.main = next((strand for strand in self.strands if strand.stack.main), None)
-        self.task = knowledge.of_task(self.sample.command)
+        self.threads = [Thread(stack, frames) for stack in stacks]
+        self.main = next((thread for thread in self.threads if thread.stack.main), None)
+        self.task = frames.of_task(self.sample.command)
         self.meanings = {self.task, *(self.main.meanings if self.main else ())}
-        self.children: list[Actor] = []
-        self.crew: list[Actor] = []
+        self.children: list[Process] = []
+        self.helpers: list[Process] = []
         """For a trainer, the processes that work for it."""
         noisy = {
-            s.stack.thread_id for s in self.strands if s is not self.main and FrameMeaning.BACKGROUND in s.meanings
+            s.stack.thread_id for s in self.threads if s is not self.main and FrameMeaning.BACKGROUND in s.meanings
         }
         self.background_threads = noisy | {
-            thread.id for thread in detail.threads if knowledge.of_task(thread.name) is FrameMeaning.BACKGROUND
+            thread.id for thread in detail.threads if frames.of_task(thread.name) is FrameMeaning.BACKGROUND
         }
 
     @property
     def stopped(self) -> bool:
         return self.sample.state is ProcessState.STOPPED or self.detail.wait is Wait.FREEZER
 
-    def descendants(self) -> Iterator["Actor"]:
+    def descendants(self) -> Iterator["Process"]:
         for child in self.children:
             yield child
             yield from child.descendants()
@@ -73,48 +73,54 @@ class Actor:
     def only_launches(self) -> bool:
         """A shell or a script that waits for the program that it started, or the parent of a whole set of ranks."""
         below = [
-            actor for actor in self.descendants() if not actor.meanings & {FrameMeaning.WORKER, FrameMeaning.HELPER}
+            process
+            for process in self.descendants()
+            if not process.meanings & {FrameMeaning.WORKER, FrameMeaning.HELPER}
         ]
-        if self.rank is None and any(actor.rank == 0 for actor in below):
+        if self.rank is None and any(process.rank == 0 for process in below):
             return True
         if not (self.detail.python or "python" in self.sample.command):
             return bool(below) and self.detail.wait in (Wait.CHILD, Wait.READ, Wait.UNKNOWN)
-        programs = [actor for actor in below if actor.detail.python and actor.task is not FrameMeaning.CHORE]
+        programs = [
+            process for process in below if process.detail.python and process.task is not FrameMeaning.LONG_OPERATION
+        ]
         return bool(programs) and (self.detail.wait is Wait.CHILD or FrameMeaning.JOIN in self.meanings)
 
 
-class Cast:
-    def __init__(self, inspection: Inspection, knowledge: FrameKnowledge, at: float) -> None:
+class ProcessRoles:
+    def __init__(self, inspection: Inspection, frames: FrameKnowledge, at: float) -> None:
         self.at = at
         self.output_blocked = any(detail.wait is Wait.STDOUT for detail in inspection.processes)
         stacks = defaultdict(list)
         for stack in inspection.stacks:
             stacks[stack.pid].append(stack)
-        self.actors: dict[int, Actor] = {}
+        self.processes: dict[int, Process] = {}
         ignored: set[int] = set()
-        roots: list[Actor] = []
+        roots: list[Process] = []
         for detail in inspection.processes:
-            actor = Actor(detail, stacks[detail.sample.pid], knowledge)
-            if self.actors and (actor.task is FrameMeaning.BACKGROUND or actor.sample.parent in ignored):
-                ignored.add(actor.pid)
+            process = Process(detail, stacks[detail.sample.pid], frames)
+            if self.processes and (process.task is FrameMeaning.BACKGROUND or process.sample.parent in ignored):
+                ignored.add(process.pid)
                 continue
-            parent = self.actors.get(actor.sample.parent)
-            (parent.children if parent else roots).append(actor)
-            self.actors[actor.pid] = actor
-        self.trainers: list[Actor] = []
+            parent = self.processes.get(process.sample.parent)
+            (parent.children if parent else roots).append(process)
+            self.processes[process.pid] = process
+        self.trainers: list[Process] = []
         for root in roots:
             self._assign(root, None)
         self.trainers = self.trainers or roots
         self._number_ranks()
 
-    def _assign(self, actor: Actor, trainer: Actor | None) -> None:
-        own_rank = trainer is None or actor.rank not in (None, trainer.rank) or FrameMeaning.SPAWNED in actor.meanings
-        if own_rank and not actor.meanings & _NOT_TRAINERS and not actor.only_launches:
-            trainer = actor
-            self.trainers.append(actor)
+    def _assign(self, process: Process, trainer: Process | None) -> None:
+        own_rank = (
+            trainer is None or process.rank not in (None, trainer.rank) or FrameMeaning.SPAWNED in process.meanings
+        )
+        if own_rank and not process.meanings & _NOT_TRAINERS and not process.only_launches:
+            trainer = process
+            self.trainers.append(process)
         elif trainer:
-            trainer.crew.append(actor)
-        for child in actor.children:
+            trainer.helpers.append(process)
+        for child in process.children:
             self._assign(child, trainer)
 
     def _number_ranks(self) -> None:

@@ -1,10 +1,10 @@
 """When to take the costly look at a quiet job, and what the looks of one silence add up to."""
 
 from sidecar.detectors.stall.activity import Activity, GpuUse
-from sidecar.detectors.stall.blame import Comparison, Finding, shortest_window
-from sidecar.detectors.stall.cast import Cast
+from sidecar.detectors.stall.classify import Assessment, Comparison, shortest_window
+from sidecar.detectors.stall.process_roles import ProcessRoles
 
-FIRST_LOOK = 0.6
+FIRST_INSPECTION = 0.6
 """The share of the limit at which the first look is taken. The second, which decides, comes at the limit."""
 MIN_SPACING = 1.0
 BACK_OFF = 3.0
@@ -13,16 +13,16 @@ MAX_SPACING = 600.0
 ANSWER_SECONDS = 60.0
 
 
-class Looks:
+class InspectionSchedule:
     """The inspections of one silence. Each is compared with the one before, and they come ever further apart."""
 
     def __init__(self, began: float) -> None:
-        self.finding: Finding | None = None
+        self.assessment: Assessment | None = None
         self.since = began
-        """From when the finding's state has held: stuck, working, or working at one line."""
+        """From when the assessment's state has held: stuck, working, or working at one line."""
         self.taken_at = 0.0
         self.saw_spin = False
-        self._last: Cast | None = None
+        self._last: ProcessRoles | None = None
         self._gpus = GpuUse()
         self._asked_at: float | None = None
         self._due: float | None = None
@@ -33,8 +33,8 @@ class Looks:
         return self._asked_at is not None
 
     @property
-    def stuck(self) -> Finding | None:
-        return self.finding if self.finding and self.finding.stuck else None
+    def stuck(self) -> Assessment | None:
+        return self.assessment if self.assessment and self.assessment.stuck else None
 
     def ask(self, now: float, *, suspicious: bool) -> bool:
         """Whether to ask for an inspection now."""
@@ -49,28 +49,34 @@ class Looks:
     def note_gpus(self, gpus: GpuUse) -> None:
         self._gpus = self._gpus.then(gpus)
 
-    def add(self, cast: Cast, gpus: GpuUse, activity: Activity, *, limit: float, strict: bool) -> Finding | None:
-        """The finding from this look and the last. With `strict`, a job that freezes starts its clock anew."""
-        last, self._last, self._asked_at = self._last, cast, None
-        self.taken_at, self.saw_spin = cast.at, gpus.only_spin
+    def add(
+        self, roles: ProcessRoles, gpus: GpuUse, activity: Activity, *, limit: float, strict: bool
+    ) -> Assessment | None:
+        """The assessment from this look and the last. With `strict`, a job that freezes starts its clock anew."""
+        last, self._last, self._asked_at = self._last, roles, None
+        self.taken_at, self.saw_spin = roles.at, gpus.only_spin
         between, self._gpus = self._gpus.then(gpus), gpus
-        self._spacing = self._spacing * BACK_OFF or max(MIN_SPACING, shortest_window(cast), (1 - FIRST_LOOK) * limit)
-        self._due = cast.at + self._spacing
-        if last is None or cast.at - last.at < MIN_SPACING / 2:
+        self._spacing = self._spacing * BACK_OFF or max(
+            MIN_SPACING, shortest_window(roles), (1 - FIRST_INSPECTION) * limit
+        )
+        self._due = roles.at + self._spacing
+        if last is None or roles.at - last.at < MIN_SPACING / 2:
             return None
-        before, finding = self.finding, Comparison(last, cast, between, activity.ranks_seen).finding()
+        before, assessment = self.assessment, Comparison(last, roles, between, activity.ranks_seen).assessment()
         if before is None:
-            self.since = max(self.since, last.at - FIRST_LOOK * limit, activity.no_work_since(frozen=finding.frozen))
-        elif (before.stuck, before.still) != (finding.stuck, finding.still) or (
-            strict and finding.frozen > before.frozen
+            self.since = max(
+                self.since, last.at - FIRST_INSPECTION * limit, activity.no_work_since(frozen=assessment.frozen)
+            )
+        elif (before.stuck, before.still) != (assessment.stuck, assessment.still) or (
+            strict and assessment.frozen > before.frozen
         ):
             self.since = last.at
-        self.finding = finding
-        return finding
+        self.assessment = assessment
+        return assessment
 
     def put_off(self, now: float, limit: float) -> None:
         self._due = now + min(MAX_SPACING_UNDECIDED, max(MIN_SPACING, BACK_OFF * limit))
 
-    def look_within(self, now: float, seconds: float) -> None:
+    def inspect_within(self, now: float, seconds: float) -> None:
         self._spacing = min(self._spacing, MAX_SPACING, max(MIN_SPACING, seconds))
         self._due = now + self._spacing
