@@ -6,7 +6,6 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import Role
-from sidecar.rules.frames import FrameRule, TaskRule, built_in_frames
 from sidecar.rules.packs import RuleSet, load_rules
 from sidecar.rules.samples import sample_failures
 from sidecar.rules.schema import Rule
@@ -28,16 +27,12 @@ def rules(
 
 def _test(in_force: RuleSet) -> None:
     failures = [failure for pack in in_force.packs for failure in sample_failures(pack)]
-    frames = built_in_frames()
-    frame_rules: list[FrameRule | TaskRule] = [*frames.frame_rules, *frames.task_rules]
-    for rule in frame_rules:
-        wrong = [s for s in rule.matches if not rule.fits_sample(s)] + [s for s in rule.ignores if rule.fits_sample(s)]
-        failures += [f"frame rule {rule.id!r}: it is wrong about {sample!r}" for sample in wrong]
+    failures += in_force.frames.sample_failures()
     for failure in failures:
         typer.echo(failure, err=True)
     if failures:
         raise typer.Exit(1)
-    count = sum(len(pack.rules) + len(pack.progress) for pack in in_force.packs)
+    count = sum(len(pack.rules) + len(pack.progress) + len(pack.frames) for pack in in_force.packs)
     typer.echo(f"All {count} rules in {len(in_force.packs)} packs agree with their samples.")
 
 
@@ -47,6 +42,7 @@ def _list(in_force: RuleSet) -> None:
         origin = pack.path if pack in in_force.own_packs else "built in"
         rows += [(rule.id, _kind(rule), rule.role, origin) for rule in pack.rules]
         rows += [(entry.id, "-", "progress", origin) for entry in pack.progress]
+        rows += [(entry.id, "-", "frame", origin) for entry in pack.frames]
     rows = [row for row in rows if row[0] not in in_force.silenced]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

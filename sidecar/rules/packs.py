@@ -34,7 +34,9 @@ class RuleSet:
 
     @cached_property
     def frames(self) -> FrameKnowledge:
-        return built_in_frames()
+        """What stack frames mean: the user's entries first, because they take precedence."""
+        own = [rule for pack in self.own_packs for rule in pack.frames]
+        return FrameKnowledge(rule for rule in own + built_in_frames().rules if rule.id not in self.silenced)
 
     @property
     def packs(self) -> tuple[Pack, ...]:
@@ -74,7 +76,7 @@ def _read(paths: Sequence[Path]) -> Iterator[tuple[Path, bytes]]:
 def _check_ids(rules: RuleSet) -> None:
     owners: dict[str, str] = {}
     for pack in rules.built_in_packs + rules.own_packs:
-        for name in [rule.id for rule in pack.rules] + [entry.id for entry in pack.progress]:
+        for name in [entry.id for entry in pack.rules + pack.progress + pack.frames]:
             if name in owners:
                 raise UserError(
                     f"{pack.path}: rule {name!r}: the id is already used in {owners[name]}. "
@@ -83,5 +85,5 @@ def _check_ids(rules: RuleSet) -> None:
             owners[name] = pack.path
     for pack in rules.own_packs:
         for name in pack.silence:
-            if name not in owners:
+            if name not in owners and all(name != rule.id for rule in built_in_frames().rules):
                 raise UserError(f"{pack.path}: cannot silence {name!r}: no rule has this id (see `sidecar rules`)")

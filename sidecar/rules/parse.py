@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Role, Severity, UserError
+from sidecar.rules.frames import FrameMeaning, FrameRule, TaskRule
 from sidecar.rules.patterns import GIVEN_FIELDS, PatternError, compiled, group_names, placeholders
 from sidecar.rules.schema import PACK_SCHEMA, Pack, ProgressFormat, Rule
 from sidecar.toml_files import parse_toml
@@ -15,7 +16,7 @@ PROGRESS_FIELDS = ("step", "total_steps", "epoch", "learning_rate", "grad_norm")
 MAX_PATTERN_CHARS = 2000
 MAX_GROUPS = 100
 
-Entry = TypeVar("Entry", Rule, ProgressFormat)
+Entry = TypeVar("Entry")
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
@@ -23,6 +24,8 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     silence: tuple[str, ...] = ()
     rule: tuple[dict[str, Any], ...] = ()
     progress: tuple[dict[str, Any], ...] = ()
+    frame: tuple[dict[str, Any], ...] = ()
+    task: tuple[dict[str, Any], ...] = ()
 
 
 def parse_pack(path: str, text: bytes) -> Pack:
@@ -37,6 +40,7 @@ def parse_pack(path: str, text: bytes) -> Pack:
         path=path,
         rules=tuple(_entries(path, document.rule, Rule)),
         progress=tuple(_entries(path, document.progress, ProgressFormat)),
+        frames=(*_entries(path, document.frame, FrameRule), *_entries(path, document.task, TaskRule)),
         silence=document.silence,
     )
 
@@ -46,17 +50,15 @@ def _entries(path: str, tables: tuple[dict[str, Any], ...], entry: type[Entry]) 
         try:
             yield msgspec.convert(table, entry)
         except msgspec.ValidationError as error:
-            choices = [f"; choose from {', '.join(e)}" for e in (Kind, Role, Severity) if _is_about(e, error)]
+            enums = {"kind": Kind, "role": Role, "severity": Severity} if entry is Rule else {"means": FrameMeaning}
+            choices = [f"; choose from {', '.join(enum)}" for name, enum in enums.items() if f"$.{name}" in str(error)]
             raise UserError(f"{path}: rule {table.get('id', number)!r}: {error}{''.join(choices)}") from None
-
-
-def _is_about(enum: type, error: Exception) -> bool:
-    return f"$.{enum.__name__.lower()}" in str(error)
 
 
 def validate_pack(pack: Pack) -> None:
     problems = [(rule.id, problem) for rule in pack.rules for problem in _rule_problems(rule)]
     problems += [(entry.id, problem) for entry in pack.progress for problem in _progress_problems(entry)]
+    problems += [(entry.id, problem) for entry in pack.frames for problem in _frame_problems(entry)]
     if problems:
         raise UserError("\n".join(f"{pack.path}: rule {name!r}: {problem}" for name, problem in problems))
 
@@ -73,8 +75,17 @@ def _pattern_problems(patterns: tuple[str, ...], **others: str | None) -> Iterat
             elif compiled(pattern).search(""):
                 yield f"`{field}` matches the empty line"
         except PatternError as error:
-            hint = " (RE2 has no lookarounds or backreferences: see `unless`)"
-            yield f"`{field}` is not a valid pattern: {error}" + hint * bool(re.search(r"\(\?<?[=!]|\\\d", pattern))
+            problem = f"`{field}` is not a valid pattern: {error}"
+            if re.search(r"\(\?<?[=!]|\\\d", pattern):
+                problem += " (RE2 has no lookarounds or backreferences: see `unless`)"
+            yield problem
+
+
+def _frame_problems(entry: FrameRule | TaskRule) -> Iterator[str]:
+    if entry.patterns:
+        yield from _pattern_problems(entry.patterns)
+    else:
+        yield "it needs `function`, `file` or `code`"
 
 
 def _rule_problems(rule: Rule) -> Iterator[str]:

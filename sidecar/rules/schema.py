@@ -5,10 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from sidecar.model import Kind, Role, Severity
+from sidecar.rules.frames import FrameRule, TaskRule
 
 PACK_SCHEMA = 1
 
-Meaning = Literal["nothing", "handled", "recovered", "completed"]
+BenignMeaning = Literal["nothing", "handled", "recovered", "completed"]
 
 
 class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -34,7 +35,7 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     """The message comes in floods, and is counted by this text."""
     exit: str | None = None
     """The line reports this exit code or signal, which decides the kind."""
-    means: Meaning = "nothing"
+    means: BenignMeaning = "nothing"
     retryable: bool | None = None
     summary: str = ""
     reason: str = ""
@@ -62,4 +63,5 @@ class Pack(Struct, frozen=True, kw_only=True):
     path: str
     rules: tuple[Rule, ...] = ()
     progress: tuple[ProgressFormat, ...] = ()
+    frames: tuple[FrameRule | TaskRule, ...] = ()
     silence: tuple[str, ...] = ()
