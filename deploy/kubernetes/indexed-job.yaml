@@ -72,8 +72,8 @@ spec:
             - {name: SIDECAR_K8S_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: SIDECAR_K8S_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: SIDECAR_K8S_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - name: SIDECAR_LABEL
-              value: namespace=$(SIDECAR_K8S_NAMESPACE),pod=$(SIDECAR_K8S_POD),node=$(SIDECAR_K8S_NODE),job_name=$(SIDECAR_NAME),node_rank=$(NODE_RANK)
+            - name: SIDECAR_LABEL # put your own name for the user
+              value: namespace=$(SIDECAR_K8S_NAMESPACE),pod=$(SIDECAR_K8S_POD),node=$(SIDECAR_K8S_NODE),job_name=$(SIDECAR_NAME),job_id=$(SIDECAR_NAME),user=$(SIDECAR_K8S_NAMESPACE),node_rank=$(NODE_RANK)
             - {name: SIDECAR_LISTEN, value: "0.0.0.0:9743"}
             - {name: SIDECAR_STATE_DIR, value: /run/sidecar}
             - {name: SIDECAR_TERMINATION_LOG, value: /dev/termination-log}
@@ -82,6 +82,7 @@ spec:
           ports:
             - {name: sidecar-metrics, containerPort: 9743}
           volumeMounts:
+            - {name: shm, mountPath: /dev/shm} # yours
             - {name: sidecar-tool, mountPath: /opt/sidecar, readOnly: true}
             - {name: sidecar-state, mountPath: /run/sidecar}
           resources: # yours (4 cores and 16Gi here), plus 100m and 192Mi
@@ -91,6 +92,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
       volumes:
+        # Yours, for data loaders and NCCL: a container's own /dev/shm holds 64Mi. What is used counts as the trainer's memory.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
         # No sizeLimit: on a disk, the kubelet enforces it by evicting the Pod.
         - {name: sidecar-tool, emptyDir: {}}
         - {name: sidecar-state, emptyDir: {}}

@@ -11,3 +11,4 @@ resources:
   - monitoring/pod-monitor.yaml
   - monitoring/prometheus-rule.yaml
   - monitoring/dashboards.yaml
+  - monitoring/alertmanager-config.yaml

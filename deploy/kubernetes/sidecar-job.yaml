@@ -42,8 +42,8 @@ spec:
             - {name: SIDECAR_K8S_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: SIDECAR_K8S_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: SIDECAR_K8S_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - name: SIDECAR_LABEL
-              value: namespace=$(SIDECAR_K8S_NAMESPACE),pod=$(SIDECAR_K8S_POD),node=$(SIDECAR_K8S_NODE),job_name=$(SIDECAR_NAME)
+            - name: SIDECAR_LABEL # put your own name for the user
+              value: namespace=$(SIDECAR_K8S_NAMESPACE),pod=$(SIDECAR_K8S_POD),node=$(SIDECAR_K8S_NODE),job_name=$(SIDECAR_NAME),job_id=$(SIDECAR_NAME),user=$(SIDECAR_K8S_NAMESPACE)
             - {name: SIDECAR_LISTEN, value: "0.0.0.0:9743"}
             - {name: SIDECAR_TERMINATION_LOG, value: /dev/termination-log}
           terminationMessagePolicy: FallbackToLogsOnError # shows a wrong setting in `kubectl describe`
@@ -65,6 +65,7 @@ spec:
           command: [/opt/sidecar/bin/sidecar-capture, /run/sidecar-capture, --]
           args: [python, train.py] # yours, with the image's ENTRYPOINT in front if it has one
           volumeMounts:
+            - {name: shm, mountPath: /dev/shm} # yours
             - {name: sidecar-tool, mountPath: /opt/sidecar, readOnly: true}
             - {name: sidecar-capture, mountPath: /run/sidecar-capture}
           resources: # yours (4 cores and 16Gi here), plus 64Mi
@@ -74,6 +75,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
       volumes:
+        # Yours, for data loaders and NCCL: a container's own /dev/shm holds 64Mi. What is used counts as the trainer's memory.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
         # In memory, so that a slow or full disk neither holds up the trainer nor hides its last words.
         - {name: sidecar-capture, emptyDir: {medium: Memory, sizeLimit: 64Mi}}
         # No sizeLimit: on a disk, the kubelet enforces it by evicting the Pod.

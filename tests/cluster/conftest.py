@@ -14,7 +14,7 @@ import pytest
 
 from tests import nvml
 from tests.cluster.kube import Cluster, Running, fit
-from tests.live import ROOT, require, until
+from tests.live import ROOT, require
 
 HERE = Path(__file__).parent
 WHEELS = "build/wheels"
@@ -35,9 +35,22 @@ def _needed(variable):
 def cluster():
     cluster = Cluster(_needed("SIDECAR_TEST_KUBECONFIG"), f"sidecar-test-{TAG}")
     cluster.kubectl("create", "namespace", cluster.namespace)
-    until(lambda: cluster.attempt("get", "serviceaccount", "default").returncode == 0)
+    cluster.attempt("create", "serviceaccount", "default")  # Pods need it, and its controller may be slower than we are
     yield cluster
     cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+
+
+@pytest.fixture(scope="session")
+def restricted(cluster):
+    """Tries a manifest under the `restricted` policy. What was admitted is printed as JSON."""
+    strict = Cluster(cluster.kubeconfig, f"{cluster.namespace}-restricted")
+    strict.kubectl("create", "namespace", strict.namespace)
+    levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
+    strict.kubectl("label", "namespace", strict.namespace, *levels)
+    strict.attempt("create", "serviceaccount", "default")
+    flags = ["--dry-run=server", "--warnings-as-errors", "--output=json"]
+    yield lambda text: strict.attempt("create", *flags, "-f", "-", given=text)
+    strict.kubectl("delete", "namespace", strict.namespace, "--wait=false")
 
 
 def _build(name, context, *flags):

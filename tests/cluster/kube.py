@@ -41,7 +41,7 @@ class Cluster:
 
 def container(job, name):
     pod = job["spec"]["template"]["spec"]
-    return next(each for each in pod["initContainers"] + pod["containers"] if each["name"] == name)
+    return next(each for each in pod.get("initContainers", []) + pod["containers"] if each["name"] == name)
 
 
 def set_variables(target, variables):
@@ -59,13 +59,15 @@ def fit(job, name, sidecar_image, trainer_image):
     job["metadata"]["name"] = name
     pod = job["spec"]["template"]["spec"]
     pod["hostNetwork"] = True
-    for each in pod["initContainers"] + pod["containers"]:
+    for each in pod.get("initContainers", []) + pod["containers"]:
         each["image"] = sidecar_image if each["image"].startswith(SIDECAR_IMAGE) else trainer_image
         each["imagePullPolicy"] = "Never"
     container(job, "trainer")["resources"] = {"requests": TRAINER_LIMITS, "limits": TRAINER_LIMITS}
     watcher = container(job, watcher_of(job))
-    watcher["ports"][0]["containerPort"] = port = free_port()
-    set_variables(watcher, {"SIDECAR_LISTEN": f"0.0.0.0:{port}"})
+    port = free_port()
+    if "ports" in watcher:  # else the Job is one for the injection policy, which finds the port by its name
+        set_variables(watcher, {"SIDECAR_LISTEN": f"0.0.0.0:{port}"})
+    watcher["ports"] = [{"name": "sidecar-metrics", "containerPort": port}]
     return port
 
 

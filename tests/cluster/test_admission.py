@@ -5,19 +5,9 @@ import json
 import pytest
 import yaml
 
-from tests.cluster.kube import MANIFESTS, Cluster
+from tests.cluster.kube import MANIFESTS
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture(scope="module")
-def restricted(cluster):
-    strict = Cluster(cluster.kubeconfig, f"{cluster.namespace}-restricted")
-    strict.kubectl("create", "namespace", strict.namespace)
-    levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
-    strict.kubectl("label", "namespace", strict.namespace, *levels)
-    yield lambda text: strict.attempt("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", given=text)
-    strict.kubectl("delete", "namespace", strict.namespace, "--wait=false")
 
 
 @pytest.mark.parametrize("name", ["wrapped-job.yaml", "sidecar-job.yaml", "indexed-job.yaml"])
@@ -40,7 +30,9 @@ def test_each_patch_costs_what_it_says(cluster, restricted, patch, admitted):
 
 
 def test_kustomize_builds_the_wiring(cluster):
-    objects = {each["kind"]: each for each in yaml.safe_load_all(cluster.kubectl("kustomize", MANIFESTS))}
-    assert objects.keys() == {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    # With every value as text: PyYAML's other loaders refuse a bare `=`.
+    built = yaml.load_all(cluster.kubectl("kustomize", MANIFESTS), yaml.BaseLoader)
+    objects = {each["kind"]: each for each in built}
+    assert objects.keys() == {"PodMonitor", "PrometheusRule", "ConfigMap", "AlertmanagerConfig"}
     assert objects["PodMonitor"]["spec"]["selector"] == {"matchLabels": {"training-sidecar/scrape": "true"}}
     cluster.kubectl("apply", "--dry-run=server", "-f", "-", given=json.dumps(objects["ConfigMap"]))

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.kube import container, set_variables, watcher_of
 from tests.cluster.scraper import Scraper
+from tests.live import get
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 SHAPES = ("wrapped", "sidecar")
@@ -115,12 +116,30 @@ def test_a_trainer_that_dies_at_once_is_diagnosed(cluster, submit, shape):
     assert "ValueError: no such data set" in job.verdict()
 
 
-def test_a_sidecar_that_keeps_crashing_costs_the_trainer_nothing(cluster, submit):
+@pytest.mark.parametrize(
+    ("arguments", "variables", "named", "watches"),
+    [
+        ([], {"SIDECAR_WEBHOOK": "this is no URL"}, "SIDECAR_WEBHOOK", True),
+        (["--stal-after=5"], {}, "--stal-after", True),
+        (["--config", "/etc/passwd"], {"SIDECAR_RULES": "/none.toml"}, "/none.toml", True),
+        (["--report", "/opt/report.json"], {"SIDECAR_STATE_DIR": "/opt/state"}, "--report", True),
+        (["--name"], {}, "--name", False),
+    ],
+    ids=["variable", "option", "files", "unwritable", "unreadable-command-line"],
+)
+def test_a_sidecar_with_a_wrong_setting_costs_the_trainer_nothing(
+    cluster, submit, arguments, variables, named, watches
+):
     manifest = cluster.manifest("sidecar")
-    set_variables(container(manifest, "trainer"), {"FATE": "flood"})
-    set_variables(container(manifest, "sidecar"), {"SIDECAR_WEBHOOK": "this is no URL"})
+    set_variables(container(manifest, "trainer"), {"FATE": "success" if watches else "flood"})
+    set_variables(container(manifest, "sidecar"), variables)
+    container(manifest, "sidecar")["args"] += arguments
     job = submit(manifest)
-    job.until(lambda: "step" in job.logs() and job.status("sidecar")["restartCount"])
-    job.go()  # it prints more than the volume holds
+    job.until(lambda: "step" in job.logs() and named in job.logs("sidecar"))
+    if watches:
+        job.until(lambda: 'code="wrong_setting"' in get(f"http://{job.address}/metrics"))
+    job.go()  # a flood is more than the volume holds
     assert job.ended("trainer")["exitCode"] == 0
+    assert named in job.verdict()
+    assert job.status("sidecar")["restartCount"] == 0
     assert job.outcome() == "complete"

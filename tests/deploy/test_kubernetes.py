@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from deploy.kubernetes.generate import DASHBOARDS, FOLDER, RULES, manifests
+from deploy.kubernetes.generate import DASHBOARDS, FOLDER, ROUTING, RULES, manifests
 from sidecar import __version__
 from sidecar.captured import MAX_LOG_BYTES
 from sidecar.monitor.publisher import DELIVERY_SECONDS
@@ -54,7 +54,7 @@ def test_the_identity_comes_from_the_downward_api(job):
     settings = settings_of(job)
     assert settings.name == "metadata.labels['batch.kubernetes.io/job-name']"
     wanted = {"namespace": "metadata.namespace", "pod": "metadata.name", "node": "spec.nodeName"}
-    assert {**wanted, "job_name": settings.name}.items() <= dict(settings.label).items()
+    assert {**wanted, "job_name": settings.name, "job_id": settings.name}.items() <= dict(settings.label).items()
 
 
 @each_job
@@ -92,6 +92,46 @@ def test_the_failure_policy_knows_both_of_our_exit_codes(name):
     rules = [rule for rule in JOBS[name]["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
     actions = {code: rule["action"] for rule in rules for code in rule["onExitCodes"]["values"]}
     assert actions == {EXIT_FINAL: "FailJob", EXIT_RETRYABLE: "Count"}
+
+
+@each_job
+def test_the_trainer_has_shared_memory_for_its_loaders(job):
+    [mount] = [each for each in container(job, "trainer")["volumeMounts"] if each["mountPath"] == "/dev/shm"]
+    [volume] = [each for each in pod_of(job)["volumes"] if each["name"] == mount["name"]]
+    assert volume["emptyDir"]["medium"] == "Memory" and volume["emptyDir"]["sizeLimit"].endswith("Gi")
+
+
+def test_the_policy_installs_this_version():
+    policy, _ = yaml.safe_load_all((MANIFESTS / "injection/policy.yaml").read_text())
+    assert policy["spec"]["variables"][0]["expression"] == f"'training-sidecar:{__version__}'"
+
+
+@pytest.mark.parametrize("name", ["job", "jobset", "trainjob"])
+def test_an_injected_example_ends_for_good_on_our_final_exit_code(name):
+    spec = next(yaml.safe_load_all((MANIFESTS / f"injection/examples/{name}.yaml").read_text()))["spec"]
+    if name != "job":
+        jobset = spec["template"]["spec"] if name == "trainjob" else spec
+        [rule] = jobset["failurePolicy"]["rules"]
+        assert (rule["action"], rule["onJobFailureReasons"]) == ("FailJobSet", ["PodFailurePolicy"])
+        spec = jobset["replicatedJobs"][0]["template"]["spec"]
+    [rule] = [rule for rule in spec["podFailurePolicy"]["rules"] if rule["action"] == "FailJob"]
+    [trainer] = spec["template"]["spec"]["containers"]
+    assert rule["onExitCodes"] == {"containerName": trainer["name"], "operator": "In", "values": [EXIT_FINAL]}
+
+
+def test_the_clusters_routing_is_the_shipped_one_for_our_alerts_alone():
+    shipped, routing = yaml.safe_load((ROOT / ROUTING).read_text()), monitoring("alertmanager-config.yaml")["spec"]
+
+    def written(matchers):
+        return [f'{each["name"]}{each["matchType"]}"{each["value"]}"' for each in matchers]
+
+    assert written(routing["route"]["matchers"]) == ['run=~".+"']
+    assert routing["route"]["groupBy"] == shipped["route"]["group_by"]
+    for ours, theirs in zip(routing["route"]["routes"], shipped["route"]["routes"], strict=True):
+        assert (written(ours["matchers"]), ours["receiver"]) == (theirs["matchers"], theirs["receiver"])
+    for ours, theirs in zip(routing["inhibitRules"], shipped["inhibit_rules"], strict=True):
+        assert written(ours["sourceMatch"]) == theirs["source_matchers"]
+        assert written(ours["targetMatch"]) == [*theirs["target_matchers"], 'run=~".+"']
 
 
 def test_the_shared_volume_holds_both_logs():
