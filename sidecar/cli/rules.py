@@ -6,6 +6,7 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import Role
+from sidecar.parsing.progress.formats import progress_sample_failures
 from sidecar.rules.packs import RuleSet, load_rules
 from sidecar.rules.samples import sample_failures
 from sidecar.rules.schema import Rule
@@ -28,11 +29,13 @@ def rules(
 def _test(in_force: RuleSet) -> None:
     failures = [failure for pack in in_force.packs for failure in sample_failures(pack)]
     failures += in_force.frames.sample_failures()
+    failures += progress_sample_failures(in_force)
     for failure in failures:
         typer.echo(failure, err=True)
     if failures:
         raise typer.Exit(1)
     count = sum(len(pack.rules) + len(pack.progress) + len(pack.frames) for pack in in_force.packs)
+    count += len(in_force.built_in_progress_rules)
     typer.echo(f"All {count} rules in {len(in_force.packs)} packs agree with their samples.")
 
 
@@ -43,6 +46,7 @@ def _list(in_force: RuleSet) -> None:
         rows += [(rule.id, _kind(rule), rule.role, origin) for rule in pack.rules]
         rows += [(entry.id, "-", "progress", origin) for entry in pack.progress]
         rows += [(entry.id, "-", "frame", origin) for entry in pack.frames]
+    rows += [(rule.id, "-", "progress", "built in") for rule in in_force.built_in_progress_rules]
     rows = [row for row in rows if row[0] not in in_force.silenced]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

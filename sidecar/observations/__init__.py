@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from sidecar.model import BlindSpot
+from sidecar.observations.stretch import Stretch
 
 SIGNAL_BASE = 128
 KILLED = SIGNAL_BASE + 9
@@ -58,6 +59,8 @@ class Reading(Observation, frozen=True, kw_only=True):
     learning_rate: float | None = None
     grad_norm: float | None = None
     rank: int | None = None
+    earlier: Stretch | None = None
+    """Where input is read in bulk: the uneventful readings of this curve since the last one that was handed on."""
 
 
 class Ignored(Observation, frozen=True, kw_only=True):

@@ -13,5 +13,6 @@ class Overflow(Observation, frozen=True, kw_only=True):
     text: str
     scale: float | None
     """The loss scale after the overflow, if it was printed."""
+    rule: str = ""
     steps: int = 1
     rank: int | None = None

@@ -6,7 +6,7 @@ from operator import itemgetter
 from sidecar.observations import Observation
 from sidecar.parsing.errors.signatures import FailureReader, Signatures
 from sidecar.parsing.lines.splitter import LineSplitter
-from sidecar.parsing.progress import ProgressReader
+from sidecar.parsing.progress.reader import ProgressReader
 
 Placed = Sequence[tuple[int, Observation]]
 
@@ -17,7 +17,7 @@ class LogParser:
     ) -> None:
         self.lines = LineSplitter(source, mask)
         self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
-        self.progress = ProgressReader(source, signatures.rules.progress_patterns, live=live)
+        self.progress = ProgressReader(source, signatures.progress_formats, live=live, explain=explain)
 
     @staticmethod
     def in_order(readings: Placed, findings: Placed) -> list[Observation]:

@@ -14,6 +14,8 @@ MAX_NAME_CHARS = 80
 MAX_COUNTER = 10**15
 LIGHTNING_PLACEHOLDER = "loss=nan, v_num="
 """What Lightning 1's bar shows while it has no loss to average."""
+RUN_SUMMARY_NAME = "train_runtime"
+"""Marks Hugging Face's closing summary, whose `train_loss` is the mean of the whole run."""
 _CACHED_NAMES = 2048
 
 
@@ -39,7 +41,7 @@ class Standing(IntEnum):
     TERM = 4
 
 
-class Meaning(NamedTuple):
+class NameMeaning(NamedTuple):
     quantity: Quantity
     validation: bool = False
     preference: int = 0
@@ -85,14 +87,14 @@ _STEP_NAMES = (
     word_set("batch batches batchid batchidx batchindex minibatch 批次"),
 )
 _NAMES = {
-    **{name: Meaning(Quantity.STEP, preference=order) for order, names in enumerate(_STEP_NAMES) for name in names},
-    **dict.fromkeys(word_set("totalsteps maxsteps maxiter maxiters totaliters"), Meaning(Quantity.TOTAL_STEPS)),
+    **{name: NameMeaning(Quantity.STEP, preference=order) for order, names in enumerate(_STEP_NAMES) for name in names},
+    **dict.fromkeys(word_set("totalsteps maxsteps maxiter maxiters totaliters"), NameMeaning(Quantity.TOTAL_STEPS)),
     **dict.fromkeys(
-        word_set("epoch epch epoc currentepoch epochid epochidx epochnum passid 轮次 轮"), Meaning(Quantity.EPOCH)
+        word_set("epoch epch epoc currentepoch epochid epochidx epochnum passid 轮次 轮"), NameMeaning(Quantity.EPOCH)
     ),
-    **dict.fromkeys(word_set("epochs ep pass"), Meaning(Quantity.EPOCH, preference=1)),
+    **dict.fromkeys(word_set("epochs ep pass"), NameMeaning(Quantity.EPOCH, preference=1)),
     **dict.fromkeys(
-        word_set("gnorm grdn norm gradl gn totalnorm globalnorm"), Meaning(Quantity.GRAD_NORM, preference=1)
+        word_set("gnorm grdn norm gradl gn totalnorm globalnorm"), NameMeaning(Quantity.GRAD_NORM, preference=1)
     ),
 }
 _WORD = re.compile(
@@ -109,7 +111,7 @@ def words_of(name: str) -> list[str]:
 
 
 @lru_cache(_CACHED_NAMES)
-def meaning_of(name: str) -> Meaning | None:
+def meaning_of(name: str) -> NameMeaning | None:
     """None for a name that says nothing about progress, such as an accuracy or a setting."""
     words = words_of(name) if len(name) <= MAX_NAME_CHARS else []
     validation = not VALIDATION_WORDS.isdisjoint(words) and words[:2] != ["cv", "train"]
@@ -122,14 +124,14 @@ def meaning_of(name: str) -> Meaning | None:
     if _is_loss(name, words, core):
         if words[-1] in _SETTING_ENDINGS or words[0] in ("lambda", "w", "last") or _is_filed_under_losses(name):
             return None
-        return Meaning(Quantity.LOSS, validation, _standing(words))
+        return NameMeaning(Quantity.LOSS, validation, _standing(words))
     if known := _NAMES.get(joined):
         return known._replace(validation=validation)
     if _SETTING_ENDINGS.isdisjoint(words) and "warmup" not in words:
         if "lr" in words or "learningrate" in joined or joined in ("学习率", "lrate"):
-            return Meaning(Quantity.LEARNING_RATE, validation, int("base" in words))
+            return NameMeaning(Quantity.LEARNING_RATE, validation, int("base" in words))
         if re.search(r"grad(?:ient)?s?(?:l|global|total)?norm(?:total)?$", joined) and "clipping" not in words:
-            return Meaning(Quantity.GRAD_NORM, validation)
+            return NameMeaning(Quantity.GRAD_NORM, validation)
     return None
 
 
@@ -214,7 +216,7 @@ def reading_from(
         elif not meaning.validation and meaning.preference < best.get(meaning.quantity, (math.inf,))[0]:
             best[meaning.quantity] = meaning.preference, value
     found = {quantity: value for quantity, (_, value) in best.items()}
-    if "train_runtime" in values:  # Hugging Face's closing summary, whose `train_loss` is the run's mean
+    if RUN_SUMMARY_NAME in values:
         losses = {}
     if step is not None and values and all(name.startswith("epoch_") for name in values):
         found[Quantity.EPOCH], step = step, None  # Keras counts epochs as the step of these tags

@@ -12,9 +12,9 @@ from sidecar import __version__
 from sidecar.incidents.announcer import is_advisory
 from sidecar.incidents.causes import cause_score
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Number, Report, Severity, Snapshot
+from sidecar.parsing.names import MAX_LOSS_NAMES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_LOSS_NAMES = 32
 MAX_LABEL_CHARS = 256
 STATUS_CODES = {"healthy": 0, "degraded": 1, "failed": 2}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from sidecar.model import UserError
 from sidecar.rules.frames import FrameKnowledge, built_in_frames
 from sidecar.rules.parse import parse_pack, validate_pack
+from sidecar.rules.progress import ProgressRule, parse_progress_rules, read_progress_files
 from sidecar.rules.schema import Pack, Rule
 from sidecar.toml_files import read_toml_bytes
 
@@ -22,11 +23,13 @@ class RuleSet:
         self.own_packs = tuple(parse_pack(str(path), text) for path, text in own.items())
         self.own_ids = frozenset(rule.id for pack in self.own_packs for rule in pack.rules)
         self.silenced = frozenset(name for pack in self.own_packs for name in pack.silence)
-        self.progress_patterns = tuple(
-            entry.pattern for pack in self.own_packs for entry in pack.progress if entry.id not in self.silenced
+        self.own_progress_formats = tuple(
+            entry for pack in self.own_packs for entry in pack.progress if entry.id not in self.silenced
         )
-        """Users' `[[progress]]` formats, in RE2 syntax."""
-        self.fingerprint = tuple(zlib.crc32(text) for text in (*own.values(), *built_in.values()))
+        self._progress_files = read_progress_files()
+        self.fingerprint = tuple(
+            zlib.crc32(text) for text in (*own.values(), *built_in.values(), *self._progress_files)
+        )
 
     @cached_property
     def built_in_packs(self) -> tuple[Pack, ...]:
@@ -37,6 +40,10 @@ class RuleSet:
         """What stack frames mean: the user's entries first, because they take precedence."""
         own = [rule for pack in self.own_packs for rule in pack.frames]
         return FrameKnowledge(rule for rule in own + built_in_frames().rules if rule.id not in self.silenced)
+
+    @cached_property
+    def built_in_progress_rules(self) -> tuple[ProgressRule, ...]:
+        return tuple(parse_progress_rules(self._progress_files))
 
     @property
     def packs(self) -> tuple[Pack, ...]:
@@ -85,5 +92,9 @@ def _check_ids(rules: RuleSet) -> None:
             owners[name] = pack.path
     for pack in rules.own_packs:
         for name in pack.silence:
-            if name not in owners and all(name != rule.id for rule in built_in_frames().rules):
+            if name not in owners and name not in _other_built_in_ids(rules):
                 raise UserError(f"{pack.path}: cannot silence {name!r}: no rule has this id (see `sidecar rules`)")
+
+
+def _other_built_in_ids(rules: RuleSet) -> set[str]:
+    return {rule.id for rule in built_in_frames().rules} | {rule.id for rule in rules.built_in_progress_rules}

@@ -22,8 +22,6 @@ def _failures(entry: Rule | ProgressFormat) -> Iterator[str]:
             yield f"it does not match {sample!r}"
             return
         filled |= fields.keys()
-        if isinstance(entry, ProgressFormat):
-            yield from (f"{k} is {v!r}, not a number, in {sample!r}" for k, v in fields.items() if not _is_number(v))
     if entry.matches:
         yield from (f"no sample fills the group {g!r}" for g in sorted(group_names(entry.patterns) - filled))
         for pattern in entry.patterns:
@@ -40,11 +38,3 @@ def _fields(entry: Rule | ProgressFormat, sample: str) -> dict[str, str] | None:
         return None if spans is None else {name: line[start:end] for name, (start, end) in spans.items()}
     found = compiled(entry.pattern).search(line)
     return {name: value for name, value in found.groupdict().items() if value} if found else None
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text.replace(",", ""))
-    except ValueError:
-        return False
-    return True

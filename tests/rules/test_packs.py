@@ -140,4 +140,4 @@ def test_a_missing_pack_and_an_empty_folder_are_refused(tmp_path):
 
 def test_a_folder_gives_its_packs_and_their_progress_formats(pack, tmp_path):
     pack("[[progress]]\nid = 'p'\npattern = 'it (?P<step>\\d+)'")
-    assert load_rules([tmp_path]).progress_patterns == (r"it (?P<step>\d+)",)
+    assert [entry.pattern for entry in load_rules([tmp_path]).own_progress_formats] == [r"it (?P<step>\d+)"]

@@ -17,7 +17,9 @@ from sidecar.parsing.errors.pasted import original_lines
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.lines.splitter import CUT_LINE_BYTES
 from sidecar.parsing.prefilter import Index, Prefilter, build_index
+from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.rules.packs import RuleSet
+from sidecar.rules.progress import ProgressRule
 from sidecar.rules.schema import Rule
 
 MAX_CARRIED_CHARS = 2000
@@ -31,6 +33,7 @@ class _Compiled(msgspec.Struct, frozen=True):
     line_rules: list[Rule]
     other_rules: list[Rule]
     index: Index
+    progress_rules: list[ProgressRule]
 
 
 class Signatures:
@@ -47,7 +50,8 @@ class Signatures:
             line_rules = [rule for rule in rules.rules if is_searched_for(rule)]
             index = build_index([*(rule.patterns for rule in line_rules), [STRUCTURE]])
             other_rules = [rule for rule in rules.rules if not is_searched_for(rule)]
-            self._compiled = _Compiled(made_from, line_rules, other_rules, index)
+            progress_rules = [rule for rule in rules.built_in_progress_rules if rule.id not in rules.silenced]
+            self._compiled = _Compiled(made_from, line_rules, other_rules, index, progress_rules)
             self.prefilter = Prefilter(index)
             self.from_cache = False
         self.excuses = frozenset(
@@ -56,6 +60,7 @@ class Signatures:
             if rule.role is Role.BENIGN and rule.means == "nothing"
         )
         """The numbers of the rules that cannot make a line worth reading by themselves."""
+        self.progress_formats = ProgressFormats(self._compiled.progress_rules, rules.own_progress_formats)
         self.chooser = Chooser(self._compiled.line_rules + self._compiled.other_rules, rules.own_ids)
 
     def serialized(self) -> bytes:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import ClassVar, NamedTuple
 
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader
-from sidecar.parsing.names import meaning_of
+from sidecar.parsing.names import RUN_SUMMARY_NAME, meaning_of
 
 MAX_HELD_RECORD_BYTES = 1 << 20
 """Larger records are images, graphs and embeddings. They are counted off as they pass."""
@@ -17,7 +17,7 @@ MAX_BYTES_AFTER_DAMAGE = 1 << 16
 MAX_TAGS_PER_ROW = 256
 MAX_TAG_BYTES = 256
 _EXPORT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
-HF_SUMMARY_TAG, HF_SUMMARY_KEY = "train/train_runtime", "train_runtime"
+HF_SUMMARY_TAG = f"train/{RUN_SUMMARY_NAME}"
 """Opens Hugging Face's closing summary, which shares the last step's number but is not a step."""
 
 
@@ -147,11 +147,11 @@ class RecordReader(RowReader):
 
     def _group(self, scalar: Scalar) -> list[Row]:
         """Writers put each tag in a record of its own; a step's tags belong together."""
-        tag, row = HF_SUMMARY_KEY if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
-        if tag != HF_SUMMARY_KEY and meaning_of(tag) is None:
+        tag, row = RUN_SUMMARY_NAME if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
+        if tag != RUN_SUMMARY_NAME and meaning_of(tag) is None:
             return []
         has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
-        if row and has_room and row.step == scalar.step and tag != HF_SUMMARY_KEY:
+        if row and has_room and row.step == scalar.step and tag != RUN_SUMMARY_NAME:
             row.values[tag] = scalar.value
             return []
         self._row = Row(values={tag: scalar.value}, step=scalar.step, written_at=scalar.written_at)

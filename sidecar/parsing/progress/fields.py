@@ -2,16 +2,21 @@
 
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import pairwise
 from operator import attrgetter
 
-from sidecar.parsing.names import COUNTERS, TRAINING_WORDS, Meaning, Quantity, Standing, meaning_of
+from sidecar.parsing.names import COUNTERS, TRAINING_WORDS, NameMeaning, Quantity, Standing, meaning_of
 from sidecar.parsing.numbers import INTEGER, VALUE, Span
-from sidecar.parsing.progress.idioms import IDIOMS, Form, masked, without_colours, without_noise, without_wrappers
+from sidecar.parsing.progress.formats import ProgressFormats, compile_rule
 from sidecar.parsing.progress.labels import ELSEWHERE, FILLERS, Label, read_label
+from sidecar.rules.progress import ProgressMeaning
+
+MASK = "\0"
+"""Stands in for text that has been dealt with, so that offsets stay true."""
 
 _LABEL_CHARS = 160
-_UNNAMED_STEP = Meaning(Quantity.STEP, preference=9)
+_UNNAMED_STEP = NameMeaning(Quantity.STEP, preference=9)
 _BEFORE_A_FRACTION = TRAINING_WORDS | ELSEWHERE | FILLERS | {""}
 
 _TOKEN = re.compile(
@@ -37,16 +42,39 @@ _LIKELY_TERM = re.compile(
 _SECONDS = re.compile(r" ?(?:m?s|sec(?:ond)?s?|min(?:ute)?s?)(?![\w/:=])")
 
 
+class Form(Enum):
+    """How a number was recognised."""
+
+    NAMED = auto()
+    BY_RULE = auto()
+    BAR = auto()
+    KERAS_BAR = auto()
+    FOLLOWS_EPOCH = auto()
+    UNNAMED = auto()
+    GUESSED = auto()
+
+
+_FORMS = {
+    ProgressMeaning.BAR: Form.BAR,
+    ProgressMeaning.KERAS_BAR: Form.KERAS_BAR,
+    ProgressMeaning.VALUES: Form.BY_RULE,
+}
+
+
 @dataclass(slots=True)
 class Field:
+    """One number of a shape, with its total if it is written `50/200`."""
+
     start: int
     end: int
     value: Span
     total: Span | None = None
     form: Form = Form.UNNAMED
-    meaning: Meaning | None = None
+    meaning: NameMeaning | None = None
     key: str = ""
     """A key that comes again begins another reading."""
+    rule: str = ""
+    """The id of the rule that found it, if one did."""
     name: Span | str = "loss"
     label: str = ""
     """The text since the previous number."""
@@ -60,17 +88,18 @@ class Field:
     def preference(self) -> int:
         return self.meaning.preference if self.meaning else Standing.TERM
 
-    def take(self, label: Label, label_start: int, meaning: Meaning | None) -> None:
+    def take(self, label: Label, label_start: int, meaning: NameMeaning | None) -> None:
         self.key, self.name = label.key, (label_start + label.name[0], label_start + label.name[1])
         if meaning:
             self.meaning, self.form = meaning, Form.NAMED
             self.held_out |= meaning.validation
 
 
-def fields_of(shape: str) -> tuple[str, list[Field]]:
+def fields_of(shape: str, formats: ProgressFormats) -> tuple[str, list[Field]]:
     """The shape with its noise masked, and its numbers in order."""
-    text, fields = _idiom_fields(without_colours(shape))
-    text = without_noise(without_wrappers(text))
+    text, fields = _fields_by_rule(formats.overwritten(ProgressMeaning.COLOUR, shape, " "), formats)
+    text = formats.overwritten(ProgressMeaning.WRAPPER, text, " ")
+    text = formats.overwritten(ProgressMeaning.NOISE, text, MASK)
     for token in _TOKEN.finditer(text):
         total = token.span("total") if token["total"] else None
         fields.append(Field(*token.span(), value=token.span("count" if total else "value"), total=total))
@@ -82,19 +111,19 @@ def fields_of(shape: str) -> tuple[str, list[Field]]:
     return text, fields
 
 
-def _idiom_fields(text: str) -> tuple[str, list[Field]]:
+def _fields_by_rule(text: str, formats: ProgressFormats) -> tuple[str, list[Field]]:
+    """The text with each rule's matches masked, and the numbers that they held."""
     fields = []
-    for idiom in IDIOMS:
-        if idiom.hint not in text:
-            continue
-        matches = list(idiom.pattern.finditer(text))
-        for found in matches:
-            groups = found.groupdict()
-            total = found.span("total") if (groups.get("total") or "").startswith("0") else None
-            for group in filter(groups.get, ("epoch", "step", "loss", "lr")):
-                key = group if idiom.form is Form.IDIOM else "bar"
-                fields.append(Field(*found.span(), found.span(group), total, idiom.form, meaning_of(group), key))
-        text = masked(text, [found.span() for found in matches])
+    for meaning, form in _FORMS.items():
+        for rule in formats.candidates(meaning, text):
+            pattern = compile_rule(rule.pattern)
+            for found in pattern.finditer(text):
+                groups = found.groupdict()
+                total = found.span("total") if (groups.get("total") or "").startswith("0") else None
+                for group in filter(groups.get, ("epoch", "step", "loss", "lr")):
+                    key = group if form is Form.BY_RULE else "bar"
+                    fields.append(Field(*found.span(), found.span(group), total, form, meaning_of(group), key, rule.id))
+            text = pattern.sub(lambda found: MASK * len(found[0]), text)
     return text, fields
 
 
@@ -118,7 +147,7 @@ def _name_by_label(text: str, fields: list[Field]) -> None:
                     field.value = field.value[0], field.end + 1
 
 
-def _fits(meaning: Meaning, text: str, field: Field) -> bool:
+def _fits(meaning: NameMeaning, text: str, field: Field) -> bool:
     value = text[slice(*field.value)]
     if meaning.quantity not in COUNTERS:
         is_time = field.label.rstrip(" :=").lower().endswith("cost") and _SECONDS.match(text, field.end)
@@ -186,7 +215,7 @@ def _name_terms(text: str, fields: list[Field]) -> None:
         is_listed = before.is_a(Quantity.LOSS) and (count or before.label.rstrip().endswith("["))
         count = count + 1 if is_listed and not field.meaning and field.label.strip() in (",", "") else 0
         if count:
-            field.meaning, field.held_out = Meaning(Quantity.LOSS, preference=Standing.TERM), before.held_out
+            field.meaning, field.held_out = NameMeaning(Quantity.LOSS, preference=Standing.TERM), before.held_out
             field.name = field.key = f"loss[{count}]"
     if any(field.is_a(Quantity.LOSS) for field in fields) or "reward" in text.lower():
         return
@@ -195,7 +224,7 @@ def _name_terms(text: str, fields: list[Field]) -> None:
     if is_list or any(map(_is_counter, fields)):
         for field in terms:
             standing = Standing.TOTAL if field.key in ("total", "tot") else Standing.TERM
-            field.meaning, field.form = Meaning(Quantity.LOSS, preference=standing), Form.GUESSED
+            field.meaning, field.form = NameMeaning(Quantity.LOSS, preference=standing), Form.GUESSED
 
 
 def _is_likely_term(text: str, field: Field) -> bool:

@@ -2,18 +2,19 @@
 
 import math
 import sys
-from collections.abc import Sequence
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
-from sidecar.observations import Observation, Reading
+from sidecar.observations import Ignored, Observation, Reading
 from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
-from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, Standing, as_counter, as_epoch, standing_of
+from sidecar.parsing.lines.ranks import rank_of
+from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, Standing, as_counter, as_epoch, standing_of, without_averages
 from sidecar.parsing.numbers import Span, all_finite, read_logged_number
 from sidecar.parsing.progress.context import Trust
-from sidecar.parsing.progress.idioms import Form
-from sidecar.parsing.progress.layouts import Layout
-from sidecar.parsing.progress.patterns import UserPatterns
+from sidecar.parsing.progress.fields import Form
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.parsing.progress.layouts import ReadingLayout, SetAside
 from sidecar.parsing.progress.shapes import shape_of
 from sidecar.parsing.progress.tables import Header, with_digits
 
@@ -21,14 +22,25 @@ MAX_WORDINGS = 256
 LARGE_SCALE = 128
 READINGS_UNDER_A_HEADING = 8
 """This many losses with no step after a line such as "Evaluating" are the evaluation's."""
+_NOT_BELIEVED = {
+    Trust.IF_COUNTING: "the number may be a setting, and is believed once it has been seen to grow",
+    Trust.IF_FAMILIAR: "it reads like prose, and no finite loss was printed in the same words",
+}
 
 
 class Interpreter:
-    def __init__(self, source: str, patterns: Sequence[str]) -> None:
+    """Makes readings of lines. A line's shape says where its values stand; this class decides what depends on the past.
+
+    It remembers the header of the table that a row may belong to, whether an evaluation was announced, which wordings
+    have proved to be progress, and whether the log has a plain loss that averages and guesses give way to.
+    """
+
+    def __init__(self, source: str, formats: ProgressFormats, *, explain: bool = False) -> None:
         self._source = source
-        self._patterns = UserPatterns(patterns) if patterns else None
+        self._formats = formats
+        self._explain = explain
         self._header: Header = ()
-        self._wordings: dict[str, float | None] = {}
+        self._wordings: LRUCache[str, float | None] = LRUCache(MAX_WORDINGS)
         """Those that were seen with a finite loss, and the last count of those that may be counters."""
         self._has_plain_loss = False
         self._average_was_finite = True
@@ -47,39 +59,49 @@ class Interpreter:
         """Whether the line has such a training loss, and such a gradient norm. The look leaves no trace."""
         if taught := self._taught(line):
             return not all_finite(taught.losses), not math.isfinite(taught.grad_norm or 0)
-        return shape_of(line, self._header).non_finite
+        return shape_of(line, self._header, self._formats).non_finite
 
     def is_training(self, line: bytes) -> bool | None:
         """None if the line holds no reading at all. This leaves no trace either."""
         if self._taught(line):
             return True
-        return max((layout.training for layout in shape_of(line, self._header).layouts), default=None)
+        return max((layout.training for layout in shape_of(line, self._header, self._formats).layouts), default=None)
 
     def read(self, line: bytes, line_number: int) -> list[Observation]:
         if taught := self._taught(line, line_number):
             return [taught]
-        shape = shape_of(line, self._header)
+        shape = shape_of(line, self._header, self._formats)
         if shape.header:
             self._header = with_digits(shape.header, line.decode(errors="replace"))
         if shape.announces_evaluation:
             self._after_heading = READINGS_UNDER_A_HEADING
         if not shape.layouts and not shape.overflow:
-            return []
+            return self._ignored(shape.set_aside, line, line_number)
         text = line.decode(errors="replace")
         rank = int(text[shape.rank[0] : shape.rank[1]]) if shape.rank else None
         skipped, nans = (_value(text, span) for span in shape.skipped) if shape.skipped else (0, 0)
         found: list[Observation] = []
         for layout in shape.layouts:
-            if reading := self._reading(layout, text, line_number, rank):
+            reading, set_aside = self._reading(layout, text, line_number, rank)
+            if reading:
                 # Megatron prints no loss while every step's is NaN.
                 found.append(replace(reading, losses={"lm loss": math.nan}) if nans and not reading.losses else reading)
+            found += self._ignored(set_aside, line, line_number)
         scale = _value(text, shape.scale)
-        if scale is not None and "lg_loss_scale" in text:  # OpenAI's diffusion code prints its logarithm
+        if scale is not None and shape.scale_is_log2:
             scale = 2 ** min(scale, sys.float_info.max_exp - 1)
         if self._has_collapsed(scale) or shape.overflow or skipped:
             steps = as_counter(skipped) or 1
             found.append(
-                Overflow(source=self._source, line=line_number, text=text.strip(), scale=scale, steps=steps, rank=rank)
+                Overflow(
+                    source=self._source,
+                    line=line_number,
+                    text=text.strip(),
+                    rule=shape.overflow,
+                    scale=scale,
+                    steps=steps,
+                    rank=rank,
+                )
             )
         return found
 
@@ -90,12 +112,38 @@ class Interpreter:
         self._scale_was_sound |= scale >= LARGE_SCALE or (scale > 1 and math.frexp(scale)[0] == 0.5)
         return self._scale_was_sound and scale < COLLAPSED_SCALE
 
-    def _taught(self, line: bytes, line_number: int | None = None) -> Reading | None:
-        if self._patterns is None:
-            return None
-        return self._patterns.reading(self._source, line.decode(errors="replace"), line_number)
+    def _ignored(self, reason: SetAside | None, line: bytes, line_number: int) -> list[Observation]:
+        if not (reason and self._explain):
+            return []
+        text = line.decode(errors="replace").strip()
+        return [Ignored(source=self._source, line=line_number, text=text, rule=reason.rule, why=reason.why)]
 
-    def _reading(self, layout: Layout, text: str, line_number: int, rank: int | None) -> Reading | None:
+    def _taught(self, line: bytes, line_number: int | None = None) -> Reading | None:
+        """The reading by a format of the user's, which comes before all else."""
+        if not self._formats.own:
+            return None
+        text = line.decode(errors="replace")
+        if (found := self._formats.own_values(text)) is None:
+            return None
+        rule, values = found
+        return Reading(
+            source=self._source,
+            line=line_number,
+            text=text,
+            rule=rule,
+            step=as_counter(values.get("step")),
+            total_steps=as_counter(values.get("total_steps")),
+            epoch=as_epoch(values.get("epoch")),
+            losses=without_averages({name: value for name, value in values.items() if "loss" in name.lower()}),
+            learning_rate=values.get("learning_rate"),
+            grad_norm=values.get("grad_norm"),
+            rank=rank_of(text),
+        )
+
+    def _reading(
+        self, layout: ReadingLayout, text: str, line_number: int, rank: int | None
+    ) -> tuple[Reading | None, SetAside | None]:
+        """The reading, and why it or its losses were left out."""
         step = as_counter(_value(text, layout.step))
         total = as_counter(_value(text, layout.total)) or None
         epoch = as_epoch(_value(text, layout.epoch))
@@ -105,7 +153,7 @@ class Interpreter:
             if (value := _value(text, span)) is not None
         }
         if layout.wording and not self._believes(layout, epoch if step is None else step):
-            return None
+            return None, SetAside(layout.rule, _NOT_BELIEVED[layout.trust])
         if layout.bar and not layout.unknown_bar:
             self._bare_total = total if layout.training and not step else None
         may_train = layout.training or (layout.unknown_bar and total is not None and total == self._bare_total)
@@ -116,16 +164,18 @@ class Interpreter:
             training = layout.lone_step == self._best_lone_step
         if layout.bar and "loss" in losses:
             self._drop_placeholder(text, losses)
-        if training and losses and not self._keeps_losses(layout, losses, step):
+        set_aside = self._against_losses(layout, losses, step) if training and losses else None
+        if set_aside:
             if step is None and epoch is None:
-                return None
+                return None, set_aside
             losses = {}
         if training and epoch is not None:
             total_epochs = as_counter(_value(text, layout.total_epochs)) or self._total_epochs
             self._total_epochs = total_epochs if total_epochs and epoch <= total_epochs else None
-        return Reading(
+        reading = Reading(
             source=self._source,
             line=line_number,
+            rule=layout.rule,
             text=text[layout.text[0] : layout.text[1]].strip(),
             training=training,
             step=step,
@@ -137,17 +187,16 @@ class Interpreter:
             grad_norm=_value(text, layout.grad_norm),
             rank=rank,
         )
+        return reading, set_aside
 
-    def _believes(self, layout: Layout, count: float | None) -> bool:
+    def _believes(self, layout: ReadingLayout, count: float | None) -> bool:
         if layout.trust is Trust.IF_FAMILIAR:
             return layout.wording in self._wordings
-        before = self._wordings.pop(layout.wording, None)
-        if len(self._wordings) >= MAX_WORDINGS:
-            del self._wordings[next(iter(self._wordings))]
+        before = self._wordings.get(layout.wording)
         self._wordings[layout.wording] = count
         return layout.trust is Trust.FULL or (before is not None and count is not None and count > before)
 
-    def _is_evaluation(self, layout: Layout, step: int | None, total: int | None, epoch: float | None) -> bool:
+    def _is_evaluation(self, layout: ReadingLayout, step: int | None, total: int | None, epoch: float | None) -> bool:
         """Keras's `evaluate` and many scripts print a plain "loss": a heading or another total gives them away."""
         if step is None and epoch is None:
             if not (self._after_heading and self._has_counters):
@@ -171,19 +220,21 @@ class Interpreter:
             if all_finite(logged) and any(standing_of(name) != Standing.AVERAGE for name in logged):
                 del losses["loss"]
 
-    def _keeps_losses(self, layout: Layout, losses: dict[str, float], step: int | None) -> bool:
-        """Where the loss itself is printed, its average is news only when it turns NaN."""
+    def _against_losses(self, layout: ReadingLayout, losses: dict[str, float], step: int | None) -> SetAside | None:
+        """Why the losses do not count. Where the loss itself is printed, its average is news only when it turns NaN."""
         if layout.bar and step == 0 and not self._has_plain_loss and not all_finite(losses):
-            return False  # Lightning 1 draws its bar with the mean of no losses
+            return SetAside(layout.rule, "before the first step, a bar's loss is the mean of nothing")
         if layout.guessed:
-            return not self._has_plain_loss
-        if layout.only_if_first and self._has_plain_loss:
-            return False
+            return SetAside(layout.rule, "the log has a loss that is called so") if self._has_plain_loss else None
+        if layout.secondary and self._has_plain_loss:
+            return SetAside(layout.secondary.id, layout.secondary.why)
         if not layout.averages_only:
-            self._has_plain_loss |= not layout.only_if_first
-            return True
+            self._has_plain_loss |= not layout.secondary
+            return None
         was_finite, self._average_was_finite = self._average_was_finite, all_finite(losses)
-        return not self._has_plain_loss or (was_finite and any(map(math.isnan, losses.values())))
+        if not self._has_plain_loss or (was_finite and any(map(math.isnan, losses.values()))):
+            return None
+        return SetAside(layout.rule, "the loss is an average, and the log has the loss itself")
 
 
 def _value(text: str, span: Span | None) -> float | None:

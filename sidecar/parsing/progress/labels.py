@@ -8,7 +8,7 @@ from sidecar.parsing.names import (
     COUNTERS,
     TRAINING_WORDS,
     VALIDATION_WORDS,
-    Meaning,
+    NameMeaning,
     Quantity,
     Standing,
     meaning_of,
@@ -45,7 +45,7 @@ _NOT_A_TAG = word_set("from to of by at in on for above below over under than")
 
 
 class Label(NamedTuple):
-    meaning: Meaning | None
+    meaning: NameMeaning | None
     name: Span
     key: str
     """The name in lower case, with any note: `loss (batch)`."""
@@ -86,7 +86,7 @@ def _length(pattern: re.Pattern[str], text: str) -> int:
     return found.end() if (found := pattern.match(text)) else 0
 
 
-def _read_phrase(words: list[str], note: str) -> tuple[Meaning | None, int]:
+def _read_phrase(words: list[str], note: str) -> tuple[NameMeaning | None, int]:
     """What the words mean, and how many of the last ones are the name."""
     last, before = meaning_of(words[-1]), words[-2].lower() if len(words) > 1 else ""
     if last and last.quantity in COUNTERS:

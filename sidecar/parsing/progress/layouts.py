@@ -3,13 +3,18 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, Quantity, Standing
+from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, RUN_SUMMARY_NAME, Quantity, Standing
 from sidecar.parsing.numbers import Span, is_non_finite
 from sidecar.parsing.progress import context
 from sidecar.parsing.progress.context import Trust
-from sidecar.parsing.progress.fields import Field, fields_of
-from sidecar.parsing.progress.idioms import MASK, Form
+from sidecar.parsing.progress.fields import MASK, Field, Form, fields_of
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.rules.progress import ProgressMeaning, ProgressRule
+
+BY_NAME = "progress.names"
+"""The rule that is given for values that were known by the words in front of them."""
 
 _HINT = re.compile(
     r"loss|cost|step|it(?:er|r|/s|[ :=]+0)|ep(?:o?ch|[ :=]+0)|batch|norm|update|round|entropy|smoothl|nll|xent|trl"
@@ -20,10 +25,11 @@ _OF_EPOCHS = re.compile(r"(?i)\bepochs?\W*$")
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ReadingLayout:
     """Where one reading's values stand in its line."""
 
     text: Span
+    rule: str = BY_NAME
     training: bool = True
     step: Span | None = None
     total: Span | None = None
@@ -39,8 +45,8 @@ class Layout:
     averages_only: bool = False
     lone_step: int | None = None
     """Where the line has only a step, as in a table of one name to a row: its name's preference."""
-    only_if_first: bool = False
-    """It adds nothing where the log has shown other losses: a mean that may be empty, or a trial that was given up."""
+    secondary: ProgressRule | None = None
+    """The rule by which its losses count only in a log that has shown no other."""
     guessed: bool = False
     """Its losses are only terms that are often losses, such as `kl`."""
     bar: Form | None = None
@@ -48,11 +54,18 @@ class Layout:
     """It is a bar whose description does not say what it counts."""
 
 
-def layouts_of(shape: str) -> tuple[Layout, ...]:
+class SetAside(NamedTuple):
+    """Why numbers that look like progress are not."""
+
+    rule: str
+    why: str
+
+
+def layouts_of(shape: str, formats: ProgressFormats) -> list[ReadingLayout | SetAside]:
     if not _HINT.search(shape.lower()):
-        return ()
-    text, fields = fields_of(shape)
-    return tuple(layout for span, group in _groups(text, fields) if (layout := _layout(shape, text, span, group)))
+        return []
+    text, fields = fields_of(shape, formats)
+    return [_layout(shape, text, span, group, formats) for span, group in _groups(text, fields)]
 
 
 def _groups(text: str, fields: list[Field]) -> Iterator[tuple[Span, list[Field]]]:
@@ -76,12 +89,14 @@ def _groups(text: str, fields: list[Field]) -> Iterator[tuple[Span, list[Field]]
         yield (start, len(text)), group
 
 
-def _layout(shape: str, text: str, span: Span, group: list[Field]) -> Layout | None:
+def _layout(
+    shape: str, text: str, span: Span, group: list[Field], formats: ProgressFormats
+) -> ReadingLayout | SetAside:
     words = text[slice(*span)]
     bar = next((field for field in group if field.form in (Form.BAR, Form.KERAS_BAR)), None)
-    if not bar and context.is_not_progress(words, group):
-        return None
-    if context.is_held_out_record(words):
+    if not bar and (rule := context.rule_against(words, group, formats)):
+        return SetAside(rule.id, rule.why)
+    if formats.first(ProgressMeaning.HELD_OUT, words):
         for field in group:
             field.held_out = True
     step, epoch = bar or _best(group, Quantity.STEP), _best(group, Quantity.EPOCH)
@@ -90,14 +105,14 @@ def _layout(shape: str, text: str, span: Span, group: list[Field]) -> Layout | N
         step, epoch = None, bar
     counters = [field for field in (step, epoch) if field]
     losses = [field for field in group if field.is_a(Quantity.LOSS) and (counters or not context.is_code(text, field))]
-    # The `train_loss` in Hugging Face's closing summary is the mean of the whole run.
-    own = [field for field in losses if not field.held_out and "train_runtime" not in words]
+    own = [field for field in losses if not field.held_out and RUN_SUMMARY_NAME not in words]
     held_out = [field for field in losses if field.held_out]
     grad_norm, rate = _best(group, Quantity.GRAD_NORM), _best(group, Quantity.LEARNING_RATE)
     if grad_norm and grad_norm.preference and not own:
         grad_norm = None  # a bare "norm" is the gradient's only beside a loss
-    layout = Layout(
+    layout = ReadingLayout(
         span,
+        rule=next((field.rule for field in group if field.rule), BY_NAME),
         step=step.value if step else None,
         total=step.total if step else None,
         epoch=epoch.value if epoch else None,
@@ -107,17 +122,25 @@ def _layout(shape: str, text: str, span: Span, group: list[Field]) -> Layout | N
         bar=bar.form if bar else None,
     )
     if own:
-        return _with_losses(layout, text, own, has_counter=bool(counters))
+        return _with_losses(layout, text, own, formats, has_counter=bool(counters))
     if bar:
-        training = context.is_training_bar(shape, description, bar, has_epoch=epoch is not None)
+        training = context.is_training_bar(shape, description, bar, formats, has_epoch=epoch is not None)
         return replace(layout, training=bool(training), unknown_bar=training is None)
-    if any(field.form is Form.IDIOM for field in counters):
+    if any(field.form is Form.BY_RULE for field in counters):
         return layout
     if held_out:
-        return replace(_with_losses(layout, text, held_out, has_counter=True), training=False)
+        return replace(_with_losses(layout, text, held_out, formats, has_counter=True), training=False)
+    if (counters or grad_norm) and (rule := formats.first(ProgressMeaning.MENTION, words)):
+        return SetAside(rule.id, rule.why)
     if counters:
-        return _only_counters(layout, words, counters, measured=bool(grad_norm or rate))
-    return layout if grad_norm and not (context.is_chatter(words) or context.is_prose(text, words, grad_norm)) else None
+        return _only_counters(layout, counters, measured=bool(grad_norm or rate))
+    if grad_norm and not context.is_prose(text, words, grad_norm):
+        return layout
+    if losses:
+        return SetAside(BY_NAME, "the loss is the mean of the whole run")
+    if any(field.is_a(Quantity.LOSS) for field in group):
+        return SetAside(BY_NAME, "with no step beside it, the loss looks like source code or a setting")
+    return SetAside(BY_NAME, "it has neither a loss nor a step")
 
 
 def _best(group: list[Field], quantity: Quantity) -> Field | None:
@@ -125,7 +148,9 @@ def _best(group: list[Field], quantity: Quantity) -> Field | None:
     return min(candidates, key=lambda f: (f.form is Form.UNNAMED, f.total is None, f.preference), default=None)
 
 
-def _with_losses(layout: Layout, text: str, fields: list[Field], *, has_counter: bool) -> Layout:
+def _with_losses(
+    layout: ReadingLayout, text: str, fields: list[Field], formats: ProgressFormats, *, has_counter: bool
+) -> ReadingLayout:
     def is_finite(field: Field) -> bool:
         return not is_non_finite(text[slice(*field.value)])
 
@@ -134,7 +159,7 @@ def _with_losses(layout: Layout, text: str, fields: list[Field], *, has_counter:
         others = [field for field in others if field.preference != Standing.AVERAGE]
     if len(others) >= MAX_LOSS_NAMES:
         others = sorted(others, key=is_finite)[: MAX_LOSS_NAMES - 1]
-    is_summary = layout.step is None and context.is_summary(text)
+    is_summary = layout.step is None and formats.first(ProgressMeaning.AVERAGE, text) is not None
     is_alone = not has_counter and not others
     is_doubtful = is_alone and not is_finite(main) and context.is_prose(text, text[slice(*layout.text)], main)
     return replace(
@@ -143,15 +168,15 @@ def _with_losses(layout: Layout, text: str, fields: list[Field], *, has_counter:
         trust=Trust.IF_FAMILIAR if is_doubtful else Trust.FULL,
         wording=" ".join(main.label.replace(MASK, " ").split()[-4:]) if is_alone else "",
         averages_only=is_summary or all(field.preference == Standing.AVERAGE for field in fields),
-        only_if_first=context.is_afterthought(text),
+        secondary=formats.first(ProgressMeaning.SECONDARY, text),
         guessed=main.form is Form.GUESSED,
     )
 
 
-def _only_counters(layout: Layout, words: str, counters: list[Field], *, measured: bool) -> Layout | None:
-    trust = context.trust_in_counters(words, counters, measured=measured)
+def _only_counters(layout: ReadingLayout, counters: list[Field], *, measured: bool) -> ReadingLayout | SetAside:
+    trust = context.trust_in_counters(counters, measured=measured)
     if trust is None:
-        return None
+        return SetAside(BY_NAME, "it has no loss, and nothing says that its number is a step")
     first = counters[0]
     counts_anything = len(counters) == 1 and first.form is Form.UNNAMED and "train" not in first.label.lower()
     training = not counts_anything and not any(field.held_out for field in counters)

@@ -16,6 +16,7 @@ import hyperscan
 from sidecar.observations import Observation, Reading
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.numbers import NON_FINITE_CANDIDATES, all_finite
+from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.interpreter import Interpreter
 from sidecar.parsing.progress.recent import RecentLines
 
@@ -38,7 +39,7 @@ MAX_CHATTER_PASSED, MAX_VALIDATION_PASSED = 16, 2000
 _LANDMARKS = ((b"oss", b"OSS"), (b"poch",), (b"tep", b"ter"))  # loss, epoch, and step or iter
 
 
-class _Streak:
+class _NonFiniteRun:
     def __init__(self) -> None:
         self._bad = self._good = 0
         self.lasting = False
@@ -52,8 +53,9 @@ class _Streak:
 class ProgressReader:
     """Finds training values in one log."""
 
-    def __init__(self, source: str, patterns: Sequence[str] = (), *, live: bool = False) -> None:
-        self._interpreter = Interpreter(source, patterns)
+    def __init__(self, source: str, formats: ProgressFormats, *, live: bool = False, explain: bool = False) -> None:
+        self._interpreter = Interpreter(source, formats, explain=explain)
+        self._explain = explain
         self._live = live
         self._recent = RecentLines(tuple(chain(*_LANDMARKS)))
         self._found: list[tuple[int, Observation]] = []
@@ -61,7 +63,7 @@ class ProgressReader:
         self._window = 0, WHOLE_BYTES
         self._follow_to = 0
         """The lines after a non-finite value are read up to here, to see whether it lasts."""
-        self._losses, self._norms = _Streak(), _Streak()
+        self._losses, self._norms = _NonFiniteRun(), _NonFiniteRun()
 
     def read(self, block: Block, stops: Sequence[int] = ()) -> list[tuple[int, Observation]]:
         """Readings with their lines' offsets, in order. The last one up to each stop's line is never left out.
@@ -70,7 +72,7 @@ class ProgressReader:
         """
         self._recent.add(block)
         start, end = block.position, self._recent.end
-        if self._live and len(block.data) <= LIVE_WHOLE_BLOCK_BYTES:
+        if self._explain or (self._live and len(block.data) <= LIVE_WHOLE_BLOCK_BYTES):
             self._read(start, end)
         else:
             candidates = functools.cache(lambda: _candidates(block))

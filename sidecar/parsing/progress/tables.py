@@ -3,11 +3,16 @@
 import re
 from dataclasses import replace
 
-from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, Meaning, Quantity, Standing, meaning_of, word_set
+from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, NameMeaning, Quantity, Standing, meaning_of, word_set
 from sidecar.parsing.numbers import INTEGER, TO_SHAPE, VALUE, Span
-from sidecar.parsing.progress.layouts import Layout, layouts_of
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.parsing.progress.layouts import ReadingLayout, layouts_of
+from sidecar.rules.progress import ProgressMeaning
 
 Header = tuple[str, ...]
+
+BY_HEADER = "progress.table"
+BY_YOLO_ROW = "progress.yolo_table"
 
 _MAX_ROW_CHARS = 600
 _RULED_CELL = re.compile(r"(?<=[|│┃])[^|│┃]*+(?=[|│┃])")
@@ -51,13 +56,13 @@ def with_digits(header: Header, line: str) -> Header:
     return tuple(names)
 
 
-def row_layouts(shape: str, header: Header) -> tuple[Layout, ...]:
-    return _yolo_rows(shape, header) or _plain_row(shape, header)
+def row_layouts(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
+    return _yolo_rows(shape, header, formats) or _plain_row(shape, header, formats)
 
 
-def _column_meaning(name: str, header: Header) -> Meaning | None:
+def _column_meaning(name: str, header: Header) -> NameMeaning | None:
     if name.lower() in _YOLO_LOSSES and "cls" in header:
-        return Meaning(Quantity.LOSS, preference=Standing.TOTAL if name == "total" else Standing.TERM)
+        return NameMeaning(Quantity.LOSS, preference=Standing.TOTAL if name == "total" else Standing.TERM)
     return meaning_of(_SPACY_COLUMNS.get(name, name))
 
 
@@ -65,7 +70,7 @@ def _loss_name(column: str) -> str:
     return column if meaning_of(column) else f"{column}_loss"
 
 
-def _yolo_rows(shape: str, header: Header) -> tuple[Layout, ...]:
+def _yolo_rows(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
     """These are known even without their header, which a pasted excerpt often lacks."""
     rows = list(_YOLO_ROW.finditer(shape)) if "G " in shape else []
     layouts = []
@@ -73,24 +78,28 @@ def _yolo_rows(shape: str, header: Header) -> tuple[Layout, ...]:
         values = [cell.span() for cell in _WORD_CELL.finditer(shape, *row.span("losses"))]
         names = header[2:-2] if len(header) == len(values) + 4 else [f"loss_{n + 1}" for n in range(len(values))]
         losses = sorted(zip(map(_loss_name, names), values, strict=True), key=lambda loss: loss[0] != "total_loss")
-        layout = Layout(
-            (row.start(), end), epoch=row.span("epoch"), total_epochs=row.span("epochs"), losses=tuple(losses)
+        layout = ReadingLayout(
+            (row.start(), end),
+            BY_YOLO_ROW,
+            epoch=row.span("epoch"),
+            total_epochs=row.span("epochs"),
+            losses=tuple(losses),
         )
-        layouts.append(_with_bar(layout, shape, row.end()))
+        layouts.append(_with_bar(layout, shape, row.end(), formats))
     return tuple(layouts)
 
 
-def _with_bar(row: Layout, shape: str, start: int) -> Layout:
+def _with_bar(row: ReadingLayout, shape: str, start: int, formats: ProgressFormats) -> ReadingLayout:
     """A row may be the description of a progress bar, which then counts the steps."""
 
     def moved(span: Span | None) -> Span | None:
         return span and (span[0] + start, span[1] + start)
 
-    bars = layouts_of(shape[start : row.text[1]])
+    bars = [bar for bar in layouts_of(shape[start : row.text[1]], formats) if isinstance(bar, ReadingLayout)]
     return replace(row, step=moved(bars[0].step), total=moved(bars[0].total)) if bars and bars[0].step else row
 
 
-def _plain_row(shape: str, header: Header) -> tuple[Layout, ...]:
+def _plain_row(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
     if not header or len(shape) > _MAX_ROW_CHARS:
         return ()
     end = bar.start() if (bar := _BAR_AFTER_ROW.search(shape)) else len(shape)
@@ -100,12 +109,12 @@ def _plain_row(shape: str, header: Header) -> tuple[Layout, ...]:
         cells = [_NUMBER_CELL.fullmatch(shape, *cell.span()) for cell in style.finditer(shape, 0, end)]
         names = header if len(cells) == len(header) else filled
         if len(cells) == len(names) and (layout := _row_layout(len(shape), names, cells)):
-            is_dropped_trial = "TERMINATED" in shape and "nan" in shape  # Ray Tune
-            return (_with_bar(replace(layout, only_if_first=is_dropped_trial), shape, end),)
+            secondary = formats.first(ProgressMeaning.SECONDARY, shape)
+            return (_with_bar(replace(layout, secondary=secondary), shape, end, formats),)
     return ()
 
 
-def _row_layout(length: int, header: Header, cells: list[re.Match[str] | None]) -> Layout | None:
+def _row_layout(length: int, header: Header, cells: list[re.Match[str] | None]) -> ReadingLayout | None:
     columns = [
         (meaning, name, cell)
         for name, cell in zip(header, cells, strict=True)
@@ -120,8 +129,9 @@ def _row_layout(length: int, header: Header, cells: list[re.Match[str] | None]) 
     counter = step or epoch
     if not (losses and counter and "0" in counter[0]) or (step and "." in step[0]):
         return None
-    return Layout(
+    return ReadingLayout(
         (0, length),
+        BY_HEADER,
         step=spans.get(Quantity.STEP),
         total=step.span("total") if step and step["total"] else None,
         epoch=spans.get(Quantity.EPOCH),

@@ -9,9 +9,15 @@ from hypothesis import strategies as st
 from sidecar.model import Kind
 from sidecar.observations import Reading
 from sidecar.parsing.lines.block import Block
-from sidecar.parsing.progress import ProgressReader, reader
+from sidecar.parsing.progress import reader
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.parsing.progress.reader import ProgressReader
+from sidecar.rules.packs import load_rules
+from sidecar.rules.schema import ProgressFormat
 from tests.replay import Replay, scan
 
+RULES = load_rules().built_in_progress_rules
+FORMATS = ProgressFormats(RULES)
 JUMBLE = [
     *["step", "Epoch", "loss", "lr", "val", "tensor(", "İ", "损失", "gpu_mem", "cls", "overflow!", "scale to"],
     *["nan", "-inf", "1", "1,000", "2.5", "1e999", "1.", "9" * 30, "3K", "4G"],
@@ -25,7 +31,8 @@ def steps(start, end, loss=None):
 
 
 def read(text, patterns=(), stops=()):
-    progress = ProgressReader("log", patterns)
+    own = [ProgressFormat(id="own", pattern=pattern) for pattern in patterns]
+    progress = ProgressReader("log", ProgressFormats(RULES, own) if own else FORMATS)
     return [found for _, found in progress.read(Block("log", text.encode()), stops)] + progress.flush()
 
 
@@ -110,7 +117,7 @@ class TestHuge:
         assert (nan_steps(report), report.progress.step) == ([(150_000, True, 149_999)], 199_999)
 
     def test_a_long_live_run_still_has_every_step_read(self):
-        progress = ProgressReader("log", live=True)
+        progress = ProgressReader("log", FORMATS, live=True)
         found = progress.read(Block("log", steps(0, 50).encode(), position=10**11))
         assert [reading.step for _, reading in found] == list(range(50))
 

@@ -1,0 +1,27 @@
+"""Many uneventful readings at once, so that a huge log costs no Python call for each line."""
+
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
+
+if TYPE_CHECKING:  # NumPy is loaded only once there is bulk to read
+    import numpy as np
+    from numpy.typing import NDArray
+
+Column: TypeAlias = "NDArray[np.float64]"
+
+
+class Stretch(Struct, frozen=True, kw_only=True, eq=False):
+    """The values of the readings that came between one reading of a curve and the next one that was handed on.
+
+    Nothing happens in a stretch: no counter goes back, no total changes, no value turns or stops being finite or
+    zero, the loss does not leap, and no error is printed. `parsing.stretches` sees to that. All columns have one
+    length, and a column is None where the readings lack that value.
+    """
+
+    steps: "Column | None" = None
+    """As printed; NaN for a reading without one."""
+    losses: "Column | None" = None
+    """Of the first loss of the reading that carries the stretch."""
+    grad_norms: "Column | None" = None
+    learning_rates: "Column | None" = None
