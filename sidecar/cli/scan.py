@@ -14,6 +14,7 @@ from sidecar.engine import Engine, Identity
 from sidecar.monitor.log import print_log
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation
+from sidecar.render.explain import Explainer
 from sidecar.settings import Settings
 from sidecar.sources.saved import SavedRun
 
@@ -26,6 +27,9 @@ def scan(
     settings: Settings,
     as_json: JsonOption = False,
     html: HtmlOption = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say what was read from each line, and by which rule.")
+    ] = False,
 ) -> None:
     """Diagnose finished logs and metrics files as one run.
 
@@ -33,9 +37,16 @@ def scan(
     """
     saved = SavedRun(paths)
     identity = Identity(settings.name or _name_of(paths))
-    engine = Engine(identity, load_signatures(settings.rule_paths), keep_history=html is not None)
+    # With --json, standard output holds the report alone.
+    explainer = Explainer(sys.stderr if as_json else sys.stdout, lambda text: engine.redactor.text(text))
+    engine: Engine = Engine(
+        identity,
+        load_signatures(settings.rule_paths),
+        keep_history=html is not None,
+        explain=explainer if explain else None,
+    )
     print_log(engine.redactor.text, debug=settings.debug)
-    for observation in _with_progress_bar(saved) if sys.stderr.isatty() else saved.observations():
+    for observation in _with_progress_bar(saved) if sys.stderr.isatty() and not explain else saved.observations():
         engine.observe(observation)
     engine.finish()
     report = engine.snapshot().report

@@ -50,3 +50,9 @@ def test_a_long_scan_shows_a_bar_on_a_terminal(lab):
     assert scan.wait() == 0
     os.close(ours)
     os.close(theirs)
+
+
+def test_with_json_the_explanation_leaves_standard_output_to_the_report(lab):
+    done = lab.sidecar("scan", "--explain", "--json", "-", input="step 7 loss 0.25\n")
+    assert json.loads(done.stdout)["progress"]["step"] == 7
+    assert "loss = 0.25  [progress.names]" in done.stderr

@@ -35,7 +35,7 @@ def header_of(shape: str) -> Header | None:
     """The column names, if this line names a counter and a loss and holds no values."""
     if yolo := _YOLO_HEADER.search(shape):
         return ("epoch", "gpu_mem", *yolo[1].split(), "labels", "size")
-    if len(shape) > _MAX_ROW_CHARS:
+    if len(shape) > _MAX_ROW_CHARS or "=0" in shape:
         return None
     for style in _CELL_STYLES:
         names = tuple(cell.strip() for cell in style.findall(shape))
