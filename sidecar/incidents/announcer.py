@@ -112,15 +112,17 @@ class Announcer:
         return [*self._openings(snapshot, final), *self._resolutions(now, final)]
 
     def _follow(self, topic: Topic, status: _TopicStatus, snapshot: Snapshot) -> None:
+        """Notes whether an announced topic is still open, and if not, since when."""
         report = snapshot.report
+        is_warning = topic[1] is Severity.WARNING
         same = next((incident for incident in report.incidents if incident.id == status.incident.id), None)
         others = [incident for incident in report.incidents if _topic(incident) == topic and not incident.resolved]
-        if same and not same.resolved and (same.failing or topic[1] is Severity.WARNING):
+        if same and not same.resolved and (same.failing or is_warning):
             status.incident, status.over_since = same, None
         elif others:
             status.incident, status.over_since = others[0], None
         # To be merged into a failure, or overtaken by one, is no recovery.
-        elif not (report.root_cause and (same is None or topic[1] is Severity.WARNING)):
+        elif not (report.root_cause and (same is None or is_warning)):
             status.incident = same or status.incident
             status.over_since = status.over_since or snapshot.now
 

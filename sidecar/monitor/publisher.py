@@ -21,7 +21,7 @@ from sidecar.render.verdict import headline, remark, verdict
 
 DELIVERY_SECONDS = 10.0
 HURRIED_DELIVERY_SECONDS = 1.0
-MAX_COMPLAINTS = 20
+MAX_PROBLEMS = 20
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +48,10 @@ class Publisher:
         self._plan, self._guard, self._say = plan, guard, say
         self._announced = first.report.incidents
         self._was_catching_up = False
-        self._complaints: set[str] = set()
+        self._reported_problems: set[str] = set()
         folder = run_folder(settings.state_folder, plan.run_id)
         self._record = Record(folder, history)
+        guard.call("Record", self._record.update, first, ())  # before the log: the first event marks the folder as ours
         start_log(redact, self._record, say if settings.debug else None)
         log.info("sidecar %s %s %s, run %s", __version__, "resumes" if restarted else "watches", plan.name, plan.run_id)
         self._outputs: list[Output] = [self._record, Notices(say, plan.style), *destinations(settings, folder)]
@@ -75,7 +76,7 @@ class Publisher:
             return
         if self._was_catching_up:
             self._was_catching_up = False
-            self._announced = _with_the_past(self._announced, snapshot.report.incidents)
+            self._announced = _with_resolved_backlog(self._announced, snapshot.report.incidents)
         changes = changes_between(self._announced, snapshot.report.incidents)
         self._announced = snapshot.report.incidents
         for change in changes:
@@ -83,7 +84,7 @@ class Publisher:
             log.info("Incident %d %s: %s %s: %s", found.id, change.event, found.severity, found.kind, found.summary)
         for output in self._outputs:
             self._guard.call(type(output).__name__, output.update, snapshot, changes)
-        self._complain()
+        self._report_problems()
 
     def finish(self, snapshot: Snapshot) -> None:
         self.publish(snapshot)
@@ -100,7 +101,7 @@ class Publisher:
         began, linger, server = time.monotonic(), self._plan.settings.linger, self._server
         _wait_while(lambda: self._pending() and not hurry.is_set(), DELIVERY_SECONDS)
         _wait_while(self._pending, min(HURRIED_DELIVERY_SECONDS, began + DELIVERY_SECONDS - time.monotonic()))
-        self._complain()
+        self._report_problems()
         if self._pending():
             log.warning("Gave up waiting for a receiver or a disk")
             _wait_while(self._record.pending, 0.1)
@@ -116,15 +117,15 @@ class Publisher:
     def _pending(self) -> bool:
         return any(self._guard.call(type(output).__name__, output.pending) for output in self._outputs)
 
-    def _complain(self) -> None:
+    def _report_problems(self) -> None:
         for output in self._all():
             problem = self._guard.call(type(output).__name__, output.problem)
-            if problem and problem not in self._complaints and len(self._complaints) < MAX_COMPLAINTS:
-                self._complaints.add(problem)
+            if problem and problem not in self._reported_problems and len(self._reported_problems) < MAX_PROBLEMS:
+                self._reported_problems.add(problem)
                 self.remark(f"warning: {problem}")
 
 
-def _with_the_past(announced: tuple[Incident, ...], found: tuple[Incident, ...]) -> tuple[Incident, ...]:
+def _with_resolved_backlog(announced: tuple[Incident, ...], found: tuple[Incident, ...]) -> tuple[Incident, ...]:
     """What opened and resolved in the backlog is not news."""
     known = {incident.id for incident in announced}
     return (*announced, *(incident for incident in found if incident.resolved and incident.id not in known))

@@ -16,6 +16,8 @@ WINDOW_SECONDS = 600.0
 
 
 class Notices(Output):
+    """Tells of a failure at once, and of a warning after a moment. Consequences of what was told are left out."""
+
     def __init__(self, say: Callable[[str], None], style: Style) -> None:
         self._say, self._style = say, style
         self._waiting: dict[int, float] = {}

@@ -36,8 +36,8 @@ class OutboxFile(Generic[Content]):
         return read_json(self._path, self._content_type) if self._path else None
 
     def save(self, content: Content) -> None:
-        if self._path:
-            self._queue.submit(partial(replace_file, self._path, msgspec.json.encode(content)))
+        if path := self._path:
+            self._queue.submit(lambda: replace_file(path, msgspec.json.encode(content)))
 
     def pending(self) -> bool:
         return self._queue.pending()

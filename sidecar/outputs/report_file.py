@@ -14,6 +14,8 @@ TERMINATION_MESSAGE_BYTES = 4096
 
 
 class ReportFile(Output):
+    """The final report, as JSON."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._queue = RetryQueue(str(path), latest_only=True, retry=False)
@@ -33,7 +35,7 @@ class ReportFile(Output):
 
 
 class TerminationLog(ReportFile):
-    """Also written while the job runs: an out-of-memory kill can take the whole container, and us with it."""
+    """The verdict in words. It is also written while the job runs, since a kill can take the whole container."""
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         if changes:

@@ -164,6 +164,8 @@ def _names_loopback(host_header: str) -> bool:
 
 
 class _Listener(socketserver.ThreadingTCPServer):
+    """The listening socket, with a cap on open connections."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 

@@ -51,8 +51,8 @@ class StoredSeries(Struct, frozen=True):
 
     def steps_at(self, progress: Progress) -> int | None:
         """`steps_total`, brought forward to a later progress."""
-        since = max(0, (progress.step or 0) - (self.progress.step or 0))
-        return (self.steps_total or 0) + since or self.steps_total
+        steps_since = (progress.step or 0) - (self.progress.step or 0)
+        return (self.steps_total or 0) + steps_since if steps_since > 0 else self.steps_total
 
 
 class _Versioned(Struct):
@@ -135,6 +135,7 @@ def _written_at(folder: Path) -> float:
 
 
 def is_live(folder: Path, now: float) -> bool:
+    """Replacing the report renews the folder's time."""
     return now - _written_at(folder) < SILENT_SECONDS
 
 
@@ -145,6 +146,7 @@ def _refuse_newer_format(folder: Path) -> None:
 
 
 def _from_events(folder: Path) -> Report | None:
+    """The last report among the events, brought up to date with the incidents after it."""
     report = None
     for line in _bytes_of(folder / EVENTS).splitlines():
         event = decoded(line, Event)

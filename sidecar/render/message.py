@@ -13,7 +13,7 @@ MAX_EVIDENCE_CHARS = 200
 
 # Services render markup even in "plain text", each in its own dialect. So what could open a mention, tag, link,
 # code span or emphasis becomes a character that looks alike and means nothing to any of them.
-_DEFUSALS = [
+_LOOK_ALIKES = [
     (re.compile(pattern), harmless)
     for pattern, harmless in (
         (r"@(?=\S)", "＠"),
@@ -33,13 +33,13 @@ _DEFUSALS = [
 def inert(text: str, limit: int = MAX_SENTENCE_CHARS) -> str:
     """The text on one line, without control characters, markup or mentions."""
     text = " ".join("".join(char if char.isprintable() else " " for char in text).split())
-    for pattern, harmless in _DEFUSALS:
+    for pattern, harmless in _LOOK_ALIKES:
         text = pattern.sub(harmless, text)
     return _cut(text, limit)
 
 
 def title(news: Announcement, report: Report) -> str:
-    """No log text goes here, since it becomes a mail's subject."""
+    """The title holds no log text, since it becomes a mail's subject."""
     incident = news.incident
     word = "Resolved" if news.event == "resolved" else "Failed" if incident.severity is Severity.CRITICAL else "Warning"
     return inert(f"{word}: {incident.kind} in {report.run}", MAX_TITLE_CHARS)
@@ -49,8 +49,12 @@ def body(news: Announcement, report: Report, limit: int) -> str:
     """Every line begins with our own words, so that log text cannot begin a heading, a quote or a command."""
     incident = news.incident
     if news.event == "resolved":
-        return _cut(f"Over: {inert(incident.summary)}\n{_place(report, report.progress.step, None)}", limit)
-    what = [f"What: {inert(incident.summary)}", _place(report, incident.step, incident.rank), f"Job: {_fate(report)}"]
+        return _cut(f"Over: {inert(incident.summary)}\n{_run_line(report, report.progress.step, None)}", limit)
+    what = [
+        f"What: {inert(incident.summary)}",
+        _run_line(report, incident.step, incident.rank),
+        f"Job: {_job_state(report)}",
+    ]
     why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
     rest = [f"Next: {inert(words.advice(incident))}", *evidence_lines(incident)]
     whole = "\n".join(what + why + rest)
@@ -62,12 +66,12 @@ def evidence_lines(incident: Incident) -> list[str]:
     return [f"│ {inert(line, MAX_EVIDENCE_CHARS)}" for line in lines]
 
 
-def _place(report: Report, step: int | None, rank: int | None) -> str:
+def _run_line(report: Report, step: int | None, rank: int | None) -> str:
     facts = {"Run:": report.run, "host": report.host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
     return inert(", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, "")))
 
 
-def _fate(report: Report) -> str:
+def _job_state(report: Report) -> str:
     unseen = {"running": "still running", "unknown": "no longer watched"}
     return words.ending(report) or unseen.get(report.state, "ended")
 

@@ -64,7 +64,7 @@ class SnapshotCollector(Collector):
         return self._family(name, meaning, [(labels or {}, value)])
 
     def _run(self) -> Iterator[Metric]:
-        """These all carry the identity: alerts get it without a join, and a rerun on the same port hides nothing."""
+        """Each carries the identity: alerts get it without a join, and a rerun on the same port hides nothing."""
         report, who = self._report, identity(self._report)
         root = report.root_cause
         advised = {incident.kind for incident in report.incidents if is_advisory(incident)}

@@ -15,8 +15,8 @@ MAX_EVIDENCE_LINES = 5
 MAX_EVIDENCE_CHARS = 240
 _HEADING_WIDTH = 15
 _PADDING = re.compile(r"([ █━])\1{2,}")
-_ROUTINE_BLIND_SPOTS = ("no_gpu", "no_loss")
-_GRAVE_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown")
+_NEVER_SHOWN_BLIND_SPOTS = ("no_gpu", "no_loss")
+_ALWAYS_SHOWN_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown")
 
 
 def report_json(report: Report) -> bytes:
@@ -50,8 +50,8 @@ def verdict(report: Report, style: Style, *, in_job_log: bool = False, recorded:
     lines = [style.paint(f"sidecar: {words.printable(headline(report))}", report.status)]
     rows = list(_rows(report))
     for spot in report.blind_spots:
-        if spot.code in _GRAVE_BLIND_SPOTS or (
-            (report.incidents or not in_job_log) and spot.code not in _ROUTINE_BLIND_SPOTS
+        if spot.code in _ALWAYS_SHOWN_BLIND_SPOTS or (
+            (report.incidents or not in_job_log) and spot.code not in _NEVER_SHOWN_BLIND_SPOTS
         ):
             rows.append(("Not seen", spot.message))
     if recorded and report.incidents:

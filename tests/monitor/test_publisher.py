@@ -7,6 +7,7 @@ import pytest
 from sidecar.guard import Guard
 from sidecar.monitor.plan import make_plan
 from sidecar.monitor.publisher import Publisher
+from sidecar.record.archive import find_run
 from sidecar.render.style import Style
 from sidecar.settings import Settings
 from tests.live import get, stepping, until
@@ -59,3 +60,11 @@ def test_of_a_backlog_only_what_is_still_open_is_announced(tmp_path, last_loss, 
         publisher.publish(replay.engine.snapshot(), catching_up=True)
     publisher.publish(replay.engine.snapshot())
     assert len(said) == notices
+
+
+def test_a_monitor_that_dies_before_its_first_snapshot_leaves_a_record_that_can_be_listed(tmp_path):
+    engine = Replay().engine
+    plan = make_plan(Settings(listen="off", state_dir=str(tmp_path)), ["train.py"], Style())
+    Publisher(plan, engine.snapshot(), engine.history, Guard(), print, redact=str)
+    until(lambda: list(tmp_path.rglob("sidecar.log")))
+    assert find_run(tmp_path, plan.run_id, 0)[1].status == "healthy"
