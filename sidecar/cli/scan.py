@@ -1,5 +1,6 @@
 """`sidecar scan`."""
 
+import logging
 import os
 import sys
 import time
@@ -11,7 +12,8 @@ import typer
 from sidecar.cli.options import with_settings
 from sidecar.cli.showing import HtmlOption, JsonOption, show
 from sidecar.engine import Engine, Identity
-from sidecar.monitor.log import print_log
+from sidecar.incidents.announcer import changes_between
+from sidecar.monitor.log import log_changes, log_verdict, print_log
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation
 from sidecar.render.explain import Explainer
@@ -19,6 +21,8 @@ from sidecar.settings import Settings
 from sidecar.sources.saved import SavedRun
 
 PROGRESS_BAR_AFTER_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
 
 
 @with_settings("name", "rules", "debug")
@@ -46,10 +50,13 @@ def scan(
         explain=explainer if explain else None,
     )
     print_log(engine.redactor.text, debug=settings.debug)
+    log.debug("Scanning %s", ", ".join(paths))
     for observation in _with_progress_bar(saved) if sys.stderr.isatty() and not explain else saved.observations():
         engine.observe(observation)
     engine.finish()
     report = engine.snapshot().report
+    log_changes(changes_between((), report.incidents))
+    log_verdict(report)
     show(report, engine.history(), as_json=as_json, html=html)
     raise typer.Exit(int(report.status == "failed"))
 

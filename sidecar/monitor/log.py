@@ -9,11 +9,13 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from sidecar.model import Change, Report
+from sidecar.render.verdict import headline
 from sidecar.render.words import printable
 
 if TYPE_CHECKING:
@@ -63,6 +65,20 @@ def print_log(redact: Callable[[str], str], *, debug: bool) -> None:
         sys.stderr.write("sidecar: A part of sidecar failed. Run the command again with --debug for the traceback.\n")
 
     _use([_debug_handler(sys.stderr.write, redact) if debug else _LineHandler(logging.ERROR, lambda _: hint(), redact)])
+
+
+def log_changes(changes: Iterable[Change]) -> None:
+    for change in changes:
+        found = change.incident
+        log.info("Incident %d %s: %s %s: %s", found.id, change.event, found.severity, found.kind, found.summary)
+
+
+def log_verdict(report: Report) -> None:
+    log.info("Verdict: %s", headline(report))
+    for found in report.incidents:
+        log.debug("Incident %d: key %s, role %s, caused by %s", found.id, found.key, found.role, found.caused_by)
+    for spot in report.blind_spots:
+        log.info("Not seen (%s): %s", spot.code, spot.message)
 
 
 def _debug_handler(write: Write, redact: Callable[[str], str]) -> _LineHandler:

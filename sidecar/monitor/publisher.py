@@ -9,7 +9,7 @@ from sidecar import __version__
 from sidecar.guard import Guard
 from sidecar.incidents.announcer import changes_between
 from sidecar.model import History, Incident, Snapshot
-from sidecar.monitor.log import start_log
+from sidecar.monitor.log import log_changes, log_verdict, start_log
 from sidecar.monitor.plan import Plan
 from sidecar.outputs.base import Output
 from sidecar.outputs.notices import Notices
@@ -17,7 +17,7 @@ from sidecar.outputs.record import Record
 from sidecar.outputs.registry import destinations
 from sidecar.outputs.server import Server
 from sidecar.record.archive import run_folder
-from sidecar.render.verdict import headline, remark, verdict
+from sidecar.render.verdict import remark, verdict
 
 DELIVERY_SECONDS = 10.0
 HURRIED_DELIVERY_SECONDS = 1.0
@@ -79,18 +79,14 @@ class Publisher:
             self._announced = _with_resolved_backlog(self._announced, snapshot.report.incidents)
         changes = changes_between(self._announced, snapshot.report.incidents)
         self._announced = snapshot.report.incidents
-        for change in changes:
-            found = change.incident
-            log.info("Incident %d %s: %s %s: %s", found.id, change.event, found.severity, found.kind, found.summary)
+        log_changes(changes)
         for output in self._outputs:
             self._guard.call(type(output).__name__, output.update, snapshot, changes)
         self._report_problems()
 
     def finish(self, snapshot: Snapshot) -> None:
         self.publish(snapshot)
-        log.info("Verdict: %s", headline(snapshot.report))
-        for spot in snapshot.report.blind_spots:
-            log.info("Not seen (%s): %s", spot.code, spot.message)
+        log_verdict(snapshot.report)
         for output in self._all():
             self._guard.call(type(output).__name__, output.finish, snapshot)
         _wait_while(self._record.pending, 0.5)

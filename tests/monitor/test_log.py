@@ -1,3 +1,4 @@
+import json
 import logging
 import stat
 import subprocess
@@ -132,3 +133,9 @@ def test_watch_logs_incidents_and_deliveries_and_prints_them_only_on_request(lab
         assert entry in path.read_text()
         assert (entry in printed) == (debug == "1")
     assert "DEBUG" not in path.read_text()
+
+
+def test_scan_prints_its_log_beside_the_report(lab):
+    done = lab.sidecar("scan", "--debug", "--json", "-", input="step 1 loss 0.5\nstep 2 loss nan\n")
+    assert json.loads(done.stdout)["status"] == "failed"
+    assert " DEBUG " in done.stderr and "opened: critical nan_loss" in done.stderr
