@@ -184,6 +184,8 @@ class GpuReading(Struct, frozen=True, kw_only=True):
     temperature_celsius: float | None = None
     throttle_reasons: int | None = None
     uncorrectable_ecc_errors: int | None = None
+    needs_repair: Literal["remap_pending", "remap_failed", "reset"] | None = None
+    """A row of its memory waits to be replaced by a spare, could not be, or the driver asks for a reset."""
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

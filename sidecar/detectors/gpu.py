@@ -9,7 +9,7 @@ from sidecar.job.resources import MAX_GPUS
 from sidecar.model import Evidence, GpuReading, Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
-from sidecar.rules.xids import REBOOT, RESET, XIDS, GpuFault, Gravity
+from sidecar.rules.xids import LATER, REBOOT, RESET, TEST, XIDS, GpuFault, Gravity
 
 UNRESPONSIVE_SECONDS = 30
 UNRESPONSIVE_AT_START_SECONDS = 120
@@ -29,6 +29,14 @@ HARMFUL_THROTTLES = {
     0x80: "the power supply's brake",
 }
 
+_LOST = GpuFault(Gravity.FATAL, "can no longer be used by the driver", REBOOT)
+_NOT_ANSWERING = GpuFault(Gravity.SUSPECT, "fails every call to its driver", REBOOT)
+_REPAIRS = {
+    "remap_pending": GpuFault(Gravity.WARNING, "has a faulty row of memory that only a reset will replace", LATER),
+    "remap_failed": GpuFault(Gravity.WARNING, "has faulty memory that could not be replaced", TEST),
+    "reset": XIDS[154],
+}
+
 
 def _title(gpu: GpuReading) -> str:
     return f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
@@ -46,7 +54,7 @@ class GpuDetector(Detector):
         self._swept_at = context.job.now
         self._ecc_errors: dict[str, int] = {}
         self._throttled_seconds: dict[str, float] = {}
-        self._lost: set[str] = set()
+        self._lasting: set[tuple[str, GpuFault]] = set()
         self._gravest: dict[str, Gravity] = {}
         self._suspects: dict[str, float] = {}
         """Warnings that a failure of the job would make critical: by key, when each fault was last seen."""
@@ -57,10 +65,9 @@ class GpuDetector(Detector):
                 self._sweep(observation)
             case Xid() if observation.uuid in self._gpus:
                 self._xid(observation)
-            case GpuLost(uuid=uuid) if uuid in self._gpus and uuid not in self._lost:
-                self._lost.add(uuid)
-                fault = GpuFault(Gravity.FATAL, "can no longer be used by the driver", REBOOT)
-                self._fault(self._gpus[uuid], fault, f"NVML answers: {observation.error}")
+            case GpuLost(uuid=uuid) if uuid in self._gpus:
+                fault = _LOST if observation.certain else _NOT_ANSWERING
+                self._lasting_fault(self._gpus[uuid], fault, f"NVML answers: {observation.error}")
             case DriverSilence():
                 self._silence(observation)
 
@@ -91,6 +98,8 @@ class GpuDetector(Detector):
         for uuid in before.keys() - self._gpus.keys():
             self._forget(uuid)
         for gpu in self._gpus.values():
+            if gpu.needs_repair:
+                self._lasting_fault(gpu, _REPAIRS[gpu.needs_repair], "its state in NVML")
             self._check_ecc(gpu)
             self._check_throttle(gpu, elapsed)
 
@@ -105,7 +114,7 @@ class GpuDetector(Detector):
             self.store.resolve(key)
 
     def _xid(self, xid: Xid) -> None:
-        if (fault := XIDS.get(xid.code)) and fault.gravity > Gravity.COUNTED:
+        if (fault := XIDS.get(xid.code)) and fault.gravity >= Gravity.WARNING:
             self._fault(self._gpus[xid.uuid], fault, f"Xid {xid.code}", xid.count, xid=xid.code)
 
     def _check_ecc(self, gpu: GpuReading) -> None:
@@ -114,8 +123,15 @@ class GpuDetector(Detector):
         before = self._ecc_errors.get(gpu.uuid, errors)
         self._ecc_errors[gpu.uuid] = errors
         if errors > before:
-            fault = GpuFault(Gravity.FATAL, "had an uncorrectable ECC error in its memory", RESET)
+            # The count is the whole card's, and the error may be contained to another process. An Xid says if not.
+            fault = GpuFault(Gravity.SUSPECT, "had an uncorrectable ECC error in its memory", RESET)
             self._fault(gpu, fault, f"its count rose from {before} to {errors}", errors - before, ecc_errors=errors)
+
+    def _lasting_fault(self, gpu: GpuReading, fault: GpuFault, sign: str) -> None:
+        """A state that every sweep shows again counts once."""
+        if (gpu.uuid, fault) not in self._lasting:
+            self._lasting.add((gpu.uuid, fault))
+            self._fault(gpu, fault, sign)
 
     def _fault(self, gpu: GpuReading, fault: GpuFault, sign: str, count: int = 1, **details: Any) -> None:
         """One fault usually shows in several ways, so a GPU has one incident, worded by the gravest sign."""

@@ -59,6 +59,8 @@ class GpuLost(Observation, frozen=True, kw_only=True):
 
     uuid: str
     error: str
+    certain: bool = True
+    """False if the driver does not say so, but fails every call without a reason."""
 
 
 class DriverSilence(Observation, frozen=True, kw_only=True):

@@ -106,7 +106,7 @@ def _rule_problems(rule: Rule) -> Iterator[str]:
     if rule.each == "":
         yield "`each` is empty"
     known = GIVEN_FIELDS | group_names(rule.patterns)
-    for name in sorted(placeholders(rule.summary + rule.reason + rule.advice + (rule.exit or "")) - known):
+    for name in sorted(placeholders(rule.summary + rule.reason + rule.advice + (rule.exit or rule.xid or "")) - known):
         yield f"{{{name}}} is not a named group of the pattern"
 
 

@@ -35,6 +35,8 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     """The message comes in floods, and is counted by this text."""
     exit: str | None = None
     """The line reports this exit code or signal, which decides the kind."""
+    xid: str | None = None
+    """The line reports this Xid. The rule applies only if that is of its kind, and takes its advice from the Xid."""
     means: BenignMeaning = "nothing"
     retryable: bool | None = None
     summary: str = ""

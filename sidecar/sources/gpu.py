@@ -81,6 +81,8 @@ class JobGpus:
         self._used: set[int] = set()
         self._unlisted: set[int] = set()
         self._taken: set[int] = set()
+        self._occupied: set[int] = set()
+        """GPUs with processes whose ids mean nothing here, and which may be the job's."""
 
     def read_environments(self) -> None:
         """A launch script often sets the variable for its children only, or one value for each rank."""
@@ -95,13 +97,15 @@ class JobGpus:
             self._grant = merged if grants else None
 
     def note_processes(self, index: int, pids: Sequence[int] | None) -> None:
-        self._unlisted.discard(index)
-        self._taken.discard(index)
+        for indices in (self._unlisted, self._taken, self._occupied):
+            indices.discard(index)
         if pids is None:
             self._unlisted.add(index)
+        elif not _in_our_namespace(pids):
+            self._occupied.add(index)
         elif any(map(self._tree.was_member, pids)):
             self._used.add(index)
-        elif pids and self._tree.members() and _in_our_namespace(pids):
+        elif pids and self._tree.members():
             self._taken.add(index)
 
     def watched(self) -> dict[int, bool]:
@@ -109,11 +113,17 @@ class JobGpus:
         if self._used:
             return dict.fromkeys(sorted(self._used | (self._unlisted & set(self._grant or ()))), True)
         if self._grant is not None:
-            return dict.fromkeys(sorted(self._grant), True)
+            # A script can narrow its own grant, which /proc does not show: a GPU that stays empty may not be its.
+            in_use = self._occupied & self._grant.keys()
+            return {index: not in_use or index in in_use | self._unlisted for index in sorted(self._grant)}
         return {device.index: False for device in self._devices if device.index not in self._taken}
 
+    def instances(self, index: int) -> set[int]:
+        """The job's MIG instances on that GPU. Empty if it has the whole GPU, or names none."""
+        return (self._grant or {}).get(index, set())
+
     def concerns_job(self, event: XidEvent) -> bool:
-        instances = (self._grant or {}).get(event.index)
+        instances = self.instances(event.index)
         return event.index in self.watched() and (not instances or event.instance in (None, *instances))
 
 
@@ -131,12 +141,13 @@ def unavailable_spot(reply: Unavailable) -> BlindSpot:
 def device_spots(devices: list[Device], unreadable: dict[int, str]) -> Iterator[BlindSpot]:
     if unreadable:
         errors = ", ".join(f"GPU {index} ({error})" for index, error in unreadable.items())
-        yield BlindSpot("gpu_unreadable", f"The driver cannot open {errors}.")
+        yield BlindSpot("gpu_unreadable", f"The driver cannot read {errors}.")
     if split := [str(device.index) for device in devices if device.mig_instances is not None]:
-        message = "in MIG mode: there is no utilisation, and the other readings are the whole card's"
+        message = "in MIG mode: there is no utilisation, and all readings but memory are the whole card's"
         yield BlindSpot("gpu_mig", f"GPU {', '.join(split)} is {message}.")
     if deaf := [str(device.index) for device in devices if not device.reports_xids]:
-        yield BlindSpot("no_xid_events", f"The driver gives us no Xid events for GPU {', '.join(deaf)}; see dmesg.")
+        why = " Those of a MIG instance need privileges." if split else ""
+        yield BlindSpot("no_xid_events", f"The driver withholds Xid events for GPU {', '.join(deaf)}; see dmesg.{why}")
 
 
 class GpuSource(Source):
@@ -240,8 +251,8 @@ class GpuSource(Source):
                     yield Xid(uuid=self._devices[event.index].uuid, code=event.code, count=count)
             self._xids.clear()
             for index, (_, measured) in self._measured.items():
-                if measured.lost and index in watched:
-                    yield GpuLost(uuid=measured.reading.uuid, error=measured.lost)
+                if index in watched and (error := measured.lost or measured.failing):
+                    yield GpuLost(uuid=measured.reading.uuid, error=error, certain=bool(measured.lost))
         silent = 0.0 if nvml.ended else nvml.silent_seconds
         asked, stuck_on = nvml.unanswered[0] if silent else (None, None)
         yield DriverSilence(seconds=silent if stuck_on in (None, *watched) else 0.0, starting=asked == "start")
@@ -254,8 +265,17 @@ class GpuSource(Source):
         if index in self._measured and not self._given_up:
             at, measured = self._measured[index]
             if time.monotonic() - at <= STALE_SECONDS:
-                return replace(measured.reading, name=device.name)
+                return replace(self._with_own_memory(measured), name=device.name)
         return GpuReading(index=index, uuid=device.uuid, name=device.name)
+
+    def _with_own_memory(self, measured: Measured) -> GpuReading:
+        """Under MIG, the job's memory is that of its instances."""
+        own = self._job_gpus.instances(measured.reading.index) if self._job_gpus else set()
+        memories = [memory for number, memory in measured.instance_memory.items() if number in own or not own]
+        if not memories:
+            return measured.reading
+        used, total = map(sum, zip(*memories, strict=True))
+        return replace(measured.reading, memory_used_bytes=used, memory_total_bytes=total)
 
     def _blind_spots(self, watched: dict[int, bool], silent: float) -> Iterator[BlindSpot]:
         if self._given_up:
@@ -263,7 +283,12 @@ class GpuSource(Source):
             return
         if silent > STALE_SECONDS:
             yield BlindSpot("gpu_unresponsive", "A call to the GPU driver has not returned, so there are no readings.")
-        yield from device_spots([self._devices[index] for index in watched], self._unreadable)
+        latest = [measured for index, (_, measured) in self._measured.items() if index in watched]
+        devices = [self._devices[index] for index in watched]
+        if any(measured.events_fail for measured in latest):
+            devices = [replace(device, reports_xids=False) for device in devices]
+        failing = {measured.reading.index: measured.failing for measured in latest if measured.failing}
+        yield from device_spots(devices, self._unreadable | failing)
         if not all(watched.values()):
             message = (
                 "Nothing shows which GPUs the job uses, so a fault on one is a warning until the job fails with it. "

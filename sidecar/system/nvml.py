@@ -30,6 +30,7 @@ class Device(Struct, frozen=True):
     mig_instances: dict[str, int] | None = None
     """GPU instance ids by MIG UUID; None unless the GPU is in MIG mode."""
     reports_xids: bool = True
+    """False without the privileges to hear of a MIG instance's, too."""
 
 
 class Inventory(Struct, tag=True):
@@ -47,6 +48,11 @@ class Unavailable(Struct, tag=True):
 class Measured(Struct, tag=True):
     reading: GpuReading
     lost: str | None
+    failing: str | None = None
+    """The error with which every call failed, if the driver gave no reason."""
+    events_fail: bool = False
+    instance_memory: dict[int, tuple[int, int]] = {}
+    """Used and total bytes, by MIG instance."""
 
 
 class Processes(Struct, tag=True):

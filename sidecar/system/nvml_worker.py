@@ -15,6 +15,9 @@ PR_SET_PDEATHSIG, SIGKILL = 1, 9
 NO_INSTANCE = 0xFFFFFFFF
 EVENT_WAIT_MS = 5000
 MAX_DRAINED_EVENTS = 1000
+REPAIR_CHECK_SECONDS = 60
+RECOVERY_ACTION_FIELD = 230
+"""NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings do not name."""
 
 if __name__ == "__main__":
     # Before any other import: on most machines there is no driver, and this is all that they pay.
@@ -47,18 +50,22 @@ class OpenDevice:
         self.index = index
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
-        self.lost: str | None = None
+        self.errors: list[Any] = []
+        """Of the calls since the current reading began."""
+        self.instances: dict[int, Any] = {}
+        """The handles of its MIG instances, by id."""
+        self._repair: str | None = None
+        self._repair_due = 0.0
 
-    def ask(self, name: str, *arguments: object) -> Any:
+    def ask(self, name: str, *arguments: object, handle: Any = None) -> Any:
         """The answer of `nvmlDevice<name>`, or None if this binding, driver or GPU has none."""
         call = getattr(pynvml, f"nvmlDevice{name}", None)
         try:
-            return call(self.handle, *arguments) if call else None
+            return call(handle or self.handle, *arguments) if call else None
         except UnicodeDecodeError:  # some drivers under WSL garble the name
             return None
         except pynvml.NVMLError as error:
-            if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
-                self.lost = str(error)
+            self.errors.append(error)
             return None
 
     def either(self, name: str, other_name: str, *arguments: object) -> Any:
@@ -72,26 +79,41 @@ class OpenDevice:
         for slot in range(self.ask("GetMaxMigDeviceCount") or 0):
             if instance := self.ask("GetMigDeviceHandleByIndex", slot):
                 with contextlib.suppress(pynvml.NVMLError):
-                    instances[pynvml.nvmlDeviceGetUUID(instance)] = pynvml.nvmlDeviceGetGpuInstanceId(instance)
+                    number = pynvml.nvmlDeviceGetGpuInstanceId(instance)
+                    instances[pynvml.nvmlDeviceGetUUID(instance)] = number
+                    self.instances[number] = instance
         return instances
 
     def register(self, events: Any) -> bool:
         with contextlib.suppress(pynvml.NVMLError):
             if events:
                 pynvml.nvmlDeviceRegisterEvents(self.handle, pynvml.nvmlEventTypeXidCriticalError, events)
-                return True
+                # An instance's events need the same privileges as the whole card's memory.
+                return not self.instances or self.ask("GetMemoryInfo") is not None
         return False
 
-    def send_reading(self) -> None:
-        self.lost = None
+    def needs_repair(self) -> str | None:
+        if time.monotonic() >= self._repair_due:
+            self._repair_due = time.monotonic() + REPAIR_CHECK_SECONDS
+            _, _, pending, failed = self.ask("GetRemappedRows") or (0, 0, False, False)
+            action = (self.ask("GetFieldValues", [RECOVERY_ACTION_FIELD]) or [None])[0]
+            if failed or pending:
+                self._repair = "remap_failed" if failed else "remap_pending"
+            else:
+                self._repair = "reset" if action and not action.nvmlReturn and action.value.uiVal else None
+        return self._repair
+
+    def error_among(self, *codes: int) -> str | None:
+        return next((str(error) for error in self.errors if error.value in codes), None)
+
+    def send_reading(self, *, events_fail: bool) -> None:
+        self.errors = []
         rates = self.ask("GetUtilizationRates")
         # The first version of this call counts the driver's own reserve as used.
         memory = self.ask("GetMemoryInfo", pynvml.nvmlMemory_v2) or self.ask("GetMemoryInfo")
         milliwatts, limit = self.ask("GetPowerUsage"), self.ask("GetEnforcedPowerLimit")
         uncorrected_since_boot = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         reading = {
-            "index": self.index,
-            "uuid": self.uuid,
             "utilization_ratio": rates.gpu / 100 if rates else None,
             "memory_used_bytes": memory.used if memory else None,
             "memory_total_bytes": memory.total if memory else None,
@@ -101,17 +123,32 @@ class OpenDevice:
             "throttle_reasons": self.either("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"),
             "uncorrectable_ecc_errors": self.ask("GetTotalEccErrors", *uncorrected_since_boot),
         }
-        send("Measured", reading=reading, lost=self.lost)
+        answered = any(value is not None for value in reading.values())
+        memories = {number: self.ask("GetMemoryInfo", handle=handle) for number, handle in self.instances.items()}
+        send(
+            "Measured",
+            reading={"index": self.index, "uuid": self.uuid, "needs_repair": self.needs_repair(), **reading},
+            lost=self.error_among(pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED),
+            failing=None if answered else self.error_among(pynvml.NVML_ERROR_UNKNOWN),
+            events_fail=events_fail,
+            instance_memory={number: (memory.used, memory.total) for number, memory in memories.items() if memory},
+        )
 
     def send_processes(self) -> None:
         processes = self.either("GetComputeRunningProcesses_v3", "GetComputeRunningProcesses_v2")
-        send("Processes", index=self.index, pids=None if processes is None else [process.pid for process in processes])
+        if processes is None:
+            send("Processes", index=self.index, pids=None)
+            return
+        # Under MPS, the list above shows only the server.
+        processes += self.ask("GetMPSComputeRunningProcesses_v3") or []
+        send("Processes", index=self.index, pids=[process.pid for process in processes])
 
 
 class Events:
     def __init__(self, devices: dict[int, OpenDevice]) -> None:
         self._indices = {self._address(device.handle): index for index, device in devices.items()}
         self.set = None
+        self.failing = False
         with contextlib.suppress(pynvml.NVMLError):
             self.set = pynvml.nvmlEventSetCreate()
 
@@ -122,8 +159,10 @@ class Events:
     def _send_next(self, wait_ms: int) -> bool:
         try:
             event = pynvml.nvmlEventSetWait_v2(self.set, wait_ms)
-        except pynvml.NVMLError:
+        except pynvml.NVMLError as error:
+            self.failing = error.value != pynvml.NVML_ERROR_TIMEOUT
             return False
+        self.failing = False
         index = self._indices.get(self._address(event.device))
         if index is not None and event.eventType == pynvml.nvmlEventTypeXidCriticalError:
             instance = None if event.gpuInstanceId == NO_INSTANCE else event.gpuInstanceId
@@ -177,7 +216,7 @@ def main() -> None:
     for question in sys.stdin:
         match question.split():
             case ["measure", gpu]:
-                devices[int(gpu)].send_reading()
+                devices[int(gpu)].send_reading(events_fail=events.failing)
             case ["processes", gpu]:
                 devices[int(gpu)].send_processes()
             case _:

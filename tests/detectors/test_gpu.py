@@ -4,7 +4,8 @@ from sidecar.job.resources import MAX_XID_CODES
 from sidecar.model import GpuReading
 from sidecar.observations import Reading
 from sidecar.observations.hardware import DriverSilence, GpuLost, GpuSweep, Xid
-from tests.replay import Replay
+from sidecar.rules.xids import XIDS, Gravity
+from tests.replay import Replay, scan
 
 UUID = "GPU-0"
 CUDA_ERROR = (
@@ -34,7 +35,7 @@ def kinds(replay):
     return [(i.kind, i.severity) for i in replay.report.incidents if not i.resolved]
 
 
-@pytest.mark.parametrize("code", [48, 62, 64, 74, 79, 95, 119, 120, 140])
+@pytest.mark.parametrize("code", [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 140, 151, 158])
 def test_a_hardware_xid_is_critical_and_outranks_the_cuda_error_that_follows(code):
     replay = watching()
     replay.observe(Xid(uuid=UUID, code=code))
@@ -73,7 +74,7 @@ def test_only_ecc_errors_of_this_run_are_an_incident():
     replay.observe(*(sweep(uncorrectable_ecc_errors=errors) for errors in (5, None, 5, 0)))
     assert kinds(replay) == []
     replay.observe(sweep(uncorrectable_ecc_errors=1))
-    assert "from 0 to 1" in replay.report.root_cause.summary
+    assert "from 0 to 1" in replay.report.incidents[0].summary
 
 
 def test_a_lost_gpu_is_counted_once():
@@ -145,3 +146,21 @@ def test_idling_the_power_cap_and_a_passing_throttle_are_routine():
         hold(replay, 60, throttle_reasons=0x1 | 0x2 | 0x4)
         hold(replay, 6, throttle_reasons=0x20)
     assert replay.report.incidents == ()
+
+
+@pytest.mark.parametrize(("code", "error", "status"), [(0, "", "degraded"), (1, CUDA_ERROR, "failed")])
+def test_a_contained_ecc_error_is_the_cause_only_of_a_job_that_it_harms(code, error, status):
+    replay = watching(uncorrectable_ecc_errors=0)
+    replay.observe(Xid(uuid=UUID, code=94), Xid(uuid=UUID, code=63), sweep(uncorrectable_ecc_errors=1))
+    assert kinds(replay) == [("gpu_hardware", "warning")]
+    replay.print(error)
+    report = replay.exit(code)
+    assert (report.status, report.incidents[0].failing) == (status, bool(code))
+
+
+@pytest.mark.parametrize("code", [*XIDS, 1, 131, 999])
+def test_an_xid_in_a_log_means_what_it_does_from_nvml(code):
+    gravity = XIDS[code].gravity if code in XIDS else Gravity.COUNTED
+    kind = {Gravity.FATAL: "gpu_hardware", Gravity.SUSPECT: "gpu_hardware", Gravity.APPLICATION: "cuda_error"}
+    cause = scan(f"NVRM: Xid (PCI:0000:3b:00): {code}, pid=1234, name=python\n").root_cause
+    assert (cause and cause.kind) == kind.get(gravity)

@@ -16,8 +16,9 @@ typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { void *device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { unsigned id, scope; long long time, latency; int type, status; u64 value; } Field;
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10 };
 enum { XID_EVENT = 8, TEXT = 256, MACHINE = -1, MAX_GPUS = 16 };
 #define NO_INSTANCE 0xFFFFFFFFu
 #define TRY(call) do { int code = (call); if (code) return code; } while (0)
@@ -59,6 +60,11 @@ static int narrow(int gpu, const char *topic, const char *usual, unsigned *value
     *value = number;
     return SUCCESS;
 }
+
+static int in_mig_mode(int gpu) { unsigned count = 0; narrow(gpu, "mig_instances", "0", &count); return count > 0; }
+
+/* As nvml.h says: under MIG, the whole card's memory and processes, and an instance's events, need privileges. */
+static int refused(int gpu) { unsigned privileged = 1; narrow(MACHINE, "privileged", "1", &privileged); return in_mig_mode(gpu) && !privileged; }
 
 int nvmlInitWithFlags(unsigned flags) { u64 unused; return wide(MACHINE, "init", "0", &unused); }
 int nvmlShutdown(void) { return SUCCESS; }
@@ -102,11 +108,17 @@ int nvmlDeviceGetMigDeviceHandleByIndex(void *device, unsigned slot, void **inst
 }
 
 int nvmlDeviceGetUtilizationRates(void *device, Utilization *rates) {
+    if (in_mig_mode(gpu_of(device))) return NOT_SUPPORTED;
     rates->memory = 40;
     return narrow(gpu_of(device), "utilization", "93", &rates->gpu);
 }
 
 int nvmlDeviceGetMemoryInfo(void *device, Memory *memory) {
+    if (instance_of(device)) {
+        *memory = (Memory){10ULL << 30, (10ULL - instance_of(device)) << 30, (u64)instance_of(device) << 30};
+        return SUCCESS;
+    }
+    if (refused(gpu_of(device))) return NO_PERMISSION;
     TRY(wide(gpu_of(device), "memory", "0xC00000000", &memory->used));
     memory->total = 80ULL << 30;
     memory->free = memory->total - memory->used;
@@ -142,14 +154,38 @@ int nvmlDeviceGetCurrentClocksEventReasons(void *device, u64 *reasons) {
     return wide(gpu_of(device), "throttle", "0", reasons);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, Process *processes) {
+static int list_processes(void *device, const char *topic, unsigned *count, Process *processes) {
     char answer[TEXT], *rest = answer;
     unsigned room = *count, pid;
-    TRY(text(gpu_of(device), "pids", "", answer));
+    if (refused(gpu_of(device))) return NO_PERMISSION;
+    TRY(text(gpu_of(device), topic, "", answer));
     for (*count = 0; (pid = strtoul(rest, &rest, 10)); ++*count)
         if (*count < room) processes[*count] = (Process){pid, ~0ULL, NO_INSTANCE, NO_INSTANCE};
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, Process *processes) {
+    return list_processes(device, "pids", count, processes);
+}
+
+#ifndef OLD_DRIVER
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *device, unsigned *count, Process *processes) {
+    return list_processes(device, "mps_pids", count, processes);
+}
+
+int nvmlDeviceGetRemappedRows(void *device, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    if (in_mig_mode(gpu_of(device))) return NOT_SUPPORTED;
+    *corrected = *uncorrected = 0;
+    TRY(narrow(gpu_of(device), "remap_pending", "0", pending));
+    return narrow(gpu_of(device), "remap_failed", "0", failed);
+}
+
+int nvmlDeviceGetFieldValues(void *device, int count, Field *fields) {
+    for (Field *field = fields; field < fields + count; field++)
+        field->status = field->id == 230 ? wide(gpu_of(device), "recovery_action", "0", &field->value) : NOT_SUPPORTED;
+    return SUCCESS;
+}
+#endif
 
 static pthread_mutex_t events_lock = PTHREAD_MUTEX_INITIALIZER;
 static long events_read;
@@ -178,7 +214,7 @@ static int next_event(Event *event) {
         fseek(file, events_read, SEEK_SET);
         while (!found && fscanf(file, "%u %llu %u", &gpu, &event->data, &event->gpu_instance) == 3) {
             events_read = ftell(file);
-            found = registered[gpu] & XID_EVENT;
+            found = (registered[gpu] & XID_EVENT) && (event->gpu_instance == NO_INSTANCE || !refused(gpu));
             event->device = handle(gpu, 0);
             event->type = XID_EVENT;
         }
@@ -189,6 +225,8 @@ static int next_event(Event *event) {
 }
 
 int nvmlEventSetWait_v2(void *set, Event *event, unsigned timeout_ms) {
+    u64 unused;
+    TRY(wide(MACHINE, "event_wait", "0", &unused));
     for (unsigned waited = 0; !next_event(event); waited += 200) {
         if (waited >= timeout_ms) return TIMEOUT;
         usleep(200000);

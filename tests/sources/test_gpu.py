@@ -186,7 +186,7 @@ def test_with_nothing_to_go_by_a_strangers_gpu_is_left_out_and_an_idle_one_only_
 def test_an_xid_in_another_mig_instance_is_not_the_jobs(bench, tmp_path):
     nvml.answer(tmp_path, 1, mig_instances=2)
     run = bench(nvml.uuid(1, instance=2))
-    run.gpus()
+    assert run.gpus()[0].memory_used_bytes == 2 << 30
     nvml.xid(tmp_path, 95, gpu=1, instance=1)
     nvml.xid(tmp_path, 31, gpu=1, instance=2)
     nvml.xid(tmp_path, 13, gpu=1)
@@ -240,3 +240,52 @@ def test_a_watched_job_that_dies_after_an_xid_is_blamed_on_the_hardware(lab, env
     report = watched.finish()
     assert report["root_cause"]["kind"] == "gpu_hardware"
     assert [i["caused_by"] for i in report["incidents"] if i["kind"] == "cuda_error"] == [report["root_cause"]["id"]]
+
+
+def test_an_unprivileged_mig_job_gets_its_own_memory_and_is_told_that_its_xids_are_withheld(bench, tmp_path):
+    nvml.answer(tmp_path, 1, mig_instances=2)
+    nvml.answer(tmp_path, privileged=0)
+    run = bench(nvml.uuid(1, instance=1))
+    (gpu,) = run.gpus()
+    assert (gpu.memory_used_bytes, gpu.memory_total_bytes, gpu.utilization_ratio) == (1 << 30, 10 << 30, None)
+    assert "privileges" in run.spot("no_xid_events")
+
+
+def test_a_gpu_that_fails_every_call_without_a_reason_is_a_suspect_and_a_blind_spot(bench, tmp_path):
+    run = bench()
+    run.gpus()
+    nvml.answer(tmp_path, 1, everything="error 999")
+    assert "GPU 1" in run.spot("gpu_unreadable")
+    assert [(i.kind, i.severity, i.details["gpu"]) for i in run.report.incidents] == [("gpu_hardware", "warning", 1)]
+
+
+def test_a_wait_for_events_that_keeps_failing_is_a_blind_spot(bench, tmp_path):
+    nvml.answer(tmp_path, event_wait="error 999")
+    assert "GPU 0, 1" in bench().spot("no_xid_events")
+
+
+@pytest.mark.parametrize(
+    ("topic", "words"),
+    [("remap_pending", "only a reset"), ("remap_failed", "not be replaced"), ("recovery_action", "says")],
+)
+def test_a_gpu_that_starts_the_run_in_need_of_repair_is_one_warning(bench, tmp_path, topic, words):
+    nvml.answer(tmp_path, 1, **{topic: 1})
+    run = bench()
+    run.gpus()
+    (incident,) = run.end().incidents
+    assert (incident.severity, incident.count, words in incident.summary) == ("warning", 1, True)
+
+
+def test_a_client_of_mps_is_found_behind_its_server(bench, tmp_path):
+    run = bench(None)
+    nvml.answer(tmp_path, 1, pids=os.getpid(), mps_pids=run.job.pid)
+    assert run.until(lambda snapshot: [gpu.index for gpu in snapshot.gpus] == [1])
+
+
+def test_with_hidden_process_ids_a_granted_gpu_that_stays_empty_is_not_surely_the_jobs(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "HOST_PID_NAMESPACE", "another")
+    nvml.answer(tmp_path, 0, pids=4_194_000)
+    run = bench()
+    run.spot("gpu_owner_unknown")
+    nvml.xid(tmp_path, 79, gpu=1)
+    assert run.end().status == "degraded"

@@ -13,6 +13,7 @@ from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.tracebacks import Raised
 from sidecar.rules.patterns import GIVEN_FIELDS, fill
 from sidecar.rules.schema import Rule
+from sidecar.rules.xids import XIDS, Gravity
 
 MAX_FIELD_CHARS = 200
 EVIDENCE_LEAD_CHARS = 200
@@ -22,6 +23,11 @@ _FATALITIES: dict[Severity | None, Fatality] = {
     Severity.CRITICAL: "fatal",
     Severity.WARNING: "handled",
     None: "undecided",
+}
+_XID_KINDS = {
+    Gravity.APPLICATION: Kind.CUDA_ERROR,
+    Gravity.SUSPECT: Kind.GPU_HARDWARE,
+    Gravity.FATAL: Kind.GPU_HARDWARE,
 }
 _NOT_DETAILS = frozenset({*GIVEN_FIELDS, "rank"}) - {"site"}
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/\\]\S*""")
@@ -82,7 +88,7 @@ def finding_from_incident(incident: Incident, **fields: Any) -> Finding:
 
 
 def from_rule(rule: Rule, spans: dict[str, tuple[int, int]], line: LogLine, *, own: bool) -> Finding | None:
-    """None if the rule reports an exit status that cannot be read."""
+    """None if the rule reports an exit status that cannot be read, or an Xid of another kind."""
     printed = {name: line.text[start:end].strip() for name, (start, end) in spans.items()}
     fields = {name: line.masked_part(start, end).strip() for name, (start, end) in spans.items()}
     kind, role, advice, exit_code = rule.kind or Kind.EXIT_ERROR, rule.role, rule.advice, None
@@ -92,6 +98,12 @@ def from_rule(rule: Rule, spans: dict[str, tuple[int, int]], line: LogLine, *, o
         kind, advice, exit_code = ending.kind, advice or ending.advice, ending.code
         role = ending.role if role is Role.CAUSE else role
         fields["outcome"] = ending.outcome
+    if rule.xid:
+        code = fill(rule.xid, fields)
+        fault = XIDS.get(int(code)) if code.isdecimal() and len(code) < 5 else None
+        if fault is None or _XID_KINDS.get(fault.gravity) is not kind:
+            return None
+        advice, fields = advice or fault.advice, fields | {"outcome": fault.what}
     named_rank = _typed(printed.get("rank", ""))
     return Finding(
         source=line.source,
