@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With no version, pip would fetch the CUDA build of PyTorch, which is several gigabytes.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-frameworks test-cluster wheels lint check-wheel bench clean
+.PHONY: demo test test-frameworks test-cluster wheels lint check-wheel check-oldest bench clean
 
 demo: .venv/.tool
 	$(BIN)/sidecar watch -- $(BIN)/python examples/train.py --fail diverge
@@ -31,7 +31,11 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 check-wheel: .venv/.dev
-	$(BIN)/python tests/check_install.py
+	$(BIN)/python -m tests.check_install
+
+# The same, with each dependency at the oldest version that pyproject.toml allows.
+check-oldest: .venv/.dev
+	$(BIN)/python -m tests.check_install --oldest
 
 bench: .venv/.tests
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
