@@ -26,10 +26,29 @@ def attach(context: typer.Context, settings: Settings, mistakes: list[str]) -> N
         settings = replace(settings, **dict.fromkeys(unusable, ()))
 
     in_sidecar_container: bool = context.obj
+    if problem := _problem_with_target(settings):
+        raise UserError("\n".join([*mistakes, problem]))
     if mistakes and not in_sidecar_container:
         raise UserError("\n".join(mistakes))
     if mistakes and settings.stop_on:
         # The setting that was left out may be the one that keeps a healthy job from being stopped.
         settings = replace(settings, stop_on=())
         mistakes.append("--stop-on is off until the settings are right.")
+    if settings.stop_on and not (settings.pid or settings.match or settings.captured):
+        if context.params["stop_on"]:
+            raise UserError("--stop-on needs a process to stop: give --pid or --match.")
+        # From a variable or a file, where it is meant for all of the user's runs.
+        typer.echo("sidecar: warning: stop_on has no effect without --pid or --match.", err=True)
+        settings = replace(settings, stop_on=())
     attach(settings, mistakes)
+
+
+def _problem_with_target(settings: Settings) -> str | None:
+    has_process = bool(settings.pid or settings.match)
+    if settings.pid and settings.match:
+        return "Give either --pid or --match, not both."
+    if settings.captured and (has_process or settings.exit_file):
+        return "--captured gives the process and its status: leave out --pid, --match and --exit-file."
+    if not (has_process or settings.captured or settings.log or settings.metrics):
+        return "Nothing to attach to: give --pid, --match, --log or --metrics."
+    return None

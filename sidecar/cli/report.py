@@ -1,16 +1,25 @@
-"""`sidecar report`."""
+"""`sidecar report`, and how it and `scan` show a run."""
 
+import sys
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sidecar.cli.options import with_settings
-from sidecar.cli.showing import HtmlOption, JsonOption, show
+from sidecar.model import History, Report, UserError
 from sidecar.record.archive import find_run, read_series
+from sidecar.render.style import Style
+from sidecar.render.verdict import report_json, verdict
 from sidecar.settings import Settings
+from sidecar.system.files import write_whole
 from sidecar.text import from_system
 
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON instead of the verdict.")]
+HtmlOption = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write the run as one self-contained page.")
+]
 RunArgument = Annotated[
     str | None, typer.Argument(metavar="RUN", help="A run's name, its id or the id's end. Default: the latest run.")
 ]
@@ -21,3 +30,17 @@ def report(settings: Settings, run: RunArgument = None, as_json: JsonOption = Fa
     """Show a recorded run."""
     folder, recorded = find_run(settings.state_folder, run and from_system(run), time.time())
     show(recorded, read_series(folder).history, as_json=as_json, html=html)
+
+
+def show(report: Report, history: History, *, as_json: bool, html: Path | None) -> None:
+    if html:  # first, because a reader of the output may leave early
+        from sidecar.render.page import page
+
+        try:
+            write_whole(html, page(report, history).encode())
+        except OSError as error:
+            raise UserError(f"Cannot write {html}: {error.strerror}.") from None
+    if as_json:
+        sys.stdout.buffer.write(report_json(report))
+    else:
+        sys.stdout.write(verdict(report, Style.of(sys.stdout)))

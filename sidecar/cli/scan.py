@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from sidecar.cli.options import with_settings
-from sidecar.cli.showing import HtmlOption, JsonOption, show
+from sidecar.cli.report import HtmlOption, JsonOption, show
 from sidecar.engine import Engine, Identity
 from sidecar.incidents.announcer import changes_between
 from sidecar.monitor.log import log_changes, log_verdict, print_log
@@ -19,6 +19,7 @@ from sidecar.observations import Observation
 from sidecar.render.explain import Explainer
 from sidecar.settings import Settings
 from sidecar.sources.saved import SavedRun
+from sidecar.text import from_system
 
 PROGRESS_BAR_AFTER_SECONDS = 0.5
 
@@ -63,7 +64,7 @@ def scan(
 
 def _name_of(paths: list[str]) -> str:
     first = "standard input" if paths[0] == "-" else os.path.basename(os.path.abspath(paths[0]))
-    name = os.fsencode(first).decode(errors="replace")
+    name = from_system(first)
     return name if len(paths) == 1 else f"{name} and {len(paths) - 1} more"
 
 

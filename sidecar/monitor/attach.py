@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import psutil
 
-from sidecar.model import BlindSpot, UserError
+from sidecar.model import BlindSpot
 from sidecar.monitor.loop import Monitor
 from sidecar.monitor.plan import make_plan
 from sidecar.observations import SourceStatus
@@ -26,16 +26,6 @@ from sidecar.system.process_tree import JobTree
 
 def attach(settings: Settings, mistakes: Sequence[str]) -> NoReturn:
     """`mistakes` describes the settings that were wrong and are left out."""
-    has_process = bool(settings.pid or settings.match)
-    if settings.pid and settings.match:
-        raise UserError("Give either --pid or --match, not both.")
-    if settings.captured and (has_process or settings.exit_file):
-        raise UserError("--captured gives the process and its status: leave out --pid, --match and --exit-file.")
-    if not (has_process or settings.captured or settings.log or settings.metrics):
-        raise UserError("Nothing to attach to: give --pid, --match, --log or --metrics.")
-    if settings.stop_on and not (has_process or settings.captured):
-        raise UserError("--stop-on needs a process to stop: give --pid or --match.")
-
     tree, since = JobTree(), time.time()
     sources = attach_sources(settings, tree, since)
     first_file = next((Path(path).name for path in (*settings.log, *settings.metrics)), None)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from sidecar.model import UserError
 from sidecar.outputs.server import PORTS_TO_TRY
 from sidecar.rules.packs import load_rules
-from sidecar.settings import DEFAULT_HOST, DEFAULT_PORT, OPTIONS, Settings, flag_of, split_address
+from sidecar.settings import DEFAULT_HOST, DEFAULT_PORT, OPTIONS, Settings, config_files, flag_of, split_address
 from sidecar.sources.gpu import device_spots, granted, unavailable_spot
 from sidecar.system.cgroup import find_cgroup, host_oom_kills, tightest_memory
 from sidecar.system.disks import SHARED_MEMORY, Place, measure
@@ -78,6 +78,8 @@ def _configuration(settings: Settings, mistake: UserError | None) -> Iterator[Ch
     # Names only: a URL may hold a token.
     given = [flag_of(name) for name in OPTIONS if getattr(settings, name) != getattr(defaults, name)]
     state = f"Set: {', '.join(given)}." if given else "Everything is at its default."
+    if files := config_files(None, os.environ):
+        state += f" Settings are read from {' and '.join(files)}."
     yield CheckResult("ok", f"{state} {len(load_rules(settings.rule_paths).rules)} rules are in force.")
 
 

@@ -50,3 +50,12 @@ def test_a_sidecar_container_with_nothing_to_watch_says_so_and_waits_for_the_pod
         process.wait(0.3)
     process.terminate()
     assert process.wait() == 2 and named in log
+
+
+def test_stop_on_in_the_users_own_file_does_not_keep_attach_from_following_a_log(lab):
+    (lab.folder / "sidecar").mkdir()
+    (lab.folder / "sidecar/config.toml").write_text('stop_on = ["nan_loss"]')
+    flags, environment = ["--log", "log", "--listen", "off"], {"XDG_CONFIG_HOME": "."}
+    process = lab.start([*SIDECAR, "attach", *flags], env=environment, stderr=subprocess.PIPE, text=True)
+    assert "stop_on has no effect" in process.stderr.readline()
+    assert lab.sidecar("attach", *flags, "--stop-on", "hang", env=environment).returncode == 2

@@ -41,3 +41,8 @@ def test_a_broken_pack_is_refused_without_a_traceback(tmp_path):
     done = rules(tmp_path, PACK.replace("'licence expired'", "'licence ('"), "--test")
     assert done.returncode == 2
     assert "acme.licence" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_pack_that_is_nested_too_deeply_is_refused_by_name(tmp_path):
+    done = rules(tmp_path, "silence = " + "[" * 5000 + "]" * 5000)
+    assert done.returncode == 2 and "mine.toml: not a valid rule pack: it is nested too deeply" in done.stderr
