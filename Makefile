@@ -53,7 +53,8 @@ clean:
 	touch $@
 
 .venv/.tests: .venv/.dev
-	$(BIN)/pip install -q $(TORCH) numpy tensorboard tqdm lightning transformers accelerate
+	$(BIN)/pip install -q $(TORCH) numpy tensorboard tqdm lightning transformers accelerate \
+		wandb mlflow-skinny sqlalchemy alembic
 	touch $@
 
 .venv-keras/.ready:

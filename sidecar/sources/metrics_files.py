@@ -144,6 +144,7 @@ class NamedMetrics:
 
     def __init__(self, patterns: Sequence[str], since: float) -> None:
         self.patterns = [PathPattern(text, may_hold_metrics, since) for text in patterns]
+        self._since = since
         self.tails: dict[str, MetricsTail] = {}
         """By `stream_of`."""
         self._matched: set[PathPattern] = set()
@@ -172,7 +173,7 @@ class NamedMetrics:
                 self._left_out += 1
                 continue
             else:
-                self.tails[stream] = MetricsTail(path, old=end_of(path) if skip else None)
+                self.tails[stream] = MetricsTail(path, old=end_of(path) if skip else None, watched_since=self._since)
             self._identities[identity_of(status)] = self.tails[stream]
 
     def missing(self) -> list[str]:

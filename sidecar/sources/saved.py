@@ -8,25 +8,43 @@ import os
 import stat
 import sys
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, cast
 
 from sidecar.model import UserError
 from sidecar.observations import LogChunk, LogEnd, Observation, SourceStatus
+from sidecar.parsing.lines.encoding import Utf8Transcoder
 from sidecar.parsing.metrics_files.reader import FileHead, ReadAs, Row, RowReader, quantities_in
 from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
 from sidecar.parsing.metrics_files.registry import reader_for
+from sidecar.parsing.notebook import MAX_NOTEBOOK_BYTES, is_notebook, outputs_of
 from sidecar.sources.files.naming import checkpoint_of, shown, summed_up, unrotated
 from sidecar.sources.files.run_folder import oldest_first, run_files
 
 CHUNK_BYTES = 1 << 20
 STDIN = "-"
+MAX_EXPANDED_BYTES, MAX_EXPANSION = 256 << 20, 200
+"""An archive that passes both is refused."""
+_MOSTLY_NOT_METRICS = (".json", ".db", ".sqlite", ".sqlite3")
+_ARCHIVE_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 _GZIP_MARK = b"\x1f\x8b"
 
 
 class _NotUnderstood(Exception):
     """Why not, as the end of a sentence."""
+
+
+class _CountedFile:
+    """Counts what is read, since a pipe cannot tell its position."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.read_bytes = file, 0
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        self.read_bytes += len(data)
+        return data
 
 
 class SavedRun:
@@ -55,7 +73,7 @@ class SavedRun:
                 reason = error.strerror if isinstance(error, OSError) else error
                 if named:
                     raise UserError(f"Cannot read {_name(path)}: {reason}.") from None
-                if isinstance(error, OSError) or not path.lower().endswith(".json"):  # those are mostly settings
+                if isinstance(error, OSError) or not path.lower().endswith(_MOSTLY_NOT_METRICS):
                     self._troubles["file_skipped"].append(f"Skipped {_name(path)}: {reason}.")
         if not understood:
             reasons = " ".join(self._troubles["file_skipped"][:1])
@@ -92,12 +110,17 @@ class SavedRun:
     def _read(self, path: str, *, named: bool) -> Iterator[Observation]:
         chunks = self._chunks(path)
         first = next(chunks, b"")
-        head, chunks = FileHead(unrotated(path), first), itertools.chain([first], chunks)
+        head, chunks = FileHead(os.path.abspath(unrotated(path)), first), itertools.chain([first], chunks)
+        if is_notebook(head.name, head.text):
+            yield from _log(path, _notebook_outputs(chunks), None)
+            return
         reader = reader_for(head)
         if reader is None and head.binary_kind:
             raise _NotUnderstood(f"it is {head.binary_kind}, not a log or a metrics file")
         if reader is None and head.name.endswith(".json") and head.data.strip():
-            raise _NotUnderstood("it is neither JSON Lines, a JSON array of rows nor a trainer_state.json")
+            raise _NotUnderstood(
+                "it is neither JSON Lines, a JSON array of rows, a history of lists nor a trainer_state.json"
+            )
         read_again = None if _size(path) is None else lambda: self._chunks(path, counted=False)
         read_as = reader.read_as(head, read_again, named=named) if reader else ReadAs.LOG
         if reader is None or ReadAs.LOG in read_as:
@@ -108,7 +131,9 @@ class SavedRun:
             raise _NotUnderstood("it holds no training loss")
 
     def _metrics(self, path: str, reader: RowReader, chunks: Iterator[bytes], head: FileHead) -> Iterator[Observation]:
-        rows = _all_rows(reader, chunks)
+        if reader.is_database and _size(path) is None:
+            raise _NotUnderstood("it is a database, which can only be read from a file")
+        rows = iter(reader.query(0)) if reader.is_database else _all_rows(reader, chunks)
         first = next((row for row in rows if quantities_in(row.values)), None)
         if first is None and head.data.strip() and (reason := reader.why_no_rows()):
             raise _NotUnderstood(reason)
@@ -132,20 +157,37 @@ class SavedRun:
                 yield data
 
     def _unzipped(self, path: str, file: BinaryIO) -> Iterator[bytes]:
+        if file.seekable():  # a trial on the start of the archive refuses it before the engine has spent time on it
+            start = file.tell()
+            with contextlib.suppress(*_ARCHIVE_DAMAGE):
+                deque(_inflated(io.BytesIO(file.read(2 * MAX_EXPANDED_BYTES // MAX_EXPANSION))), maxlen=0)
+            file.seek(start)
         held = bytearray()
         try:
-            with gzip.GzipFile(fileobj=file) as archive:
-                # `read` would throw away what it had when it meets the damage.
-                while data := archive.read1(CHUNK_BYTES):
-                    held += data
-                    if len(held) >= CHUNK_BYTES:
-                        yield bytes(held)
-                        held.clear()
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+            for data in _inflated(file):
+                held += data
+                if len(held) >= CHUNK_BYTES:
+                    yield bytes(held)
+                    held.clear()
+        except _ARCHIVE_DAMAGE:
             sentence = f"{_name(path)} is a damaged or truncated archive: it was read as far as it goes."
             if sentence not in self._troubles["corrupt_archive"]:
                 self._troubles["corrupt_archive"].append(sentence)
         yield bytes(held)
+
+
+def _inflated(file: BinaryIO) -> Iterator[bytes]:
+    packed, expanded = _CountedFile(file), 0
+    with gzip.GzipFile(fileobj=cast(BinaryIO, packed)) as archive:
+        # `read` would throw away what it had when it meets the damage.
+        while data := archive.read1(CHUNK_BYTES):
+            expanded += len(data)
+            if expanded > max(MAX_EXPANDED_BYTES, MAX_EXPANSION * packed.read_bytes):
+                raise _NotUnderstood(
+                    f"it expands to over {MAX_EXPANDED_BYTES >> 20} MB, more than {MAX_EXPANSION} times its size; "
+                    "if it really is a log, unpack it and scan that"
+                )
+            yield data
 
 
 def _log(path: str, chunks: Iterator[bytes], reader: RowReader | None) -> Iterator[Observation]:
@@ -157,6 +199,19 @@ def _log(path: str, chunks: Iterator[bytes], reader: RowReader | None) -> Iterat
         yield LogChunk(source=name, data=data)
     yield from interpreter.readings(reader.finish() if reader else ())
     yield LogEnd(source=name)
+
+
+def _notebook_outputs(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    notebook, transcoder = bytearray(), Utf8Transcoder()
+    for data in chunks:
+        notebook += transcoder.feed(data)
+        if len(notebook) > MAX_NOTEBOOK_BYTES:
+            raise _NotUnderstood(f"it is a notebook of over {MAX_NOTEBOOK_BYTES >> 20} MB")
+    try:
+        outputs = outputs_of(bytes(notebook))
+    except ValueError as error:
+        raise _NotUnderstood(error) from None
+    return (outputs[start : start + CHUNK_BYTES] for start in range(0, len(outputs), CHUNK_BYTES))
 
 
 def _all_rows(reader: RowReader, chunks: Iterator[bytes]) -> Iterator[Row]:

@@ -8,6 +8,7 @@ import pytest
 
 from sidecar.model import UserError
 from sidecar.observations import LogChunk, LogEnd, SourceStatus
+from sidecar.sources import saved
 from sidecar.sources.files import run_folder
 from sidecar.sources.saved import SavedRun
 from tests.live import SIDECAR, python
@@ -126,6 +127,11 @@ def test_a_folder_that_is_too_large_to_search_says_so(tmp_path, monkeypatch):
         ("config.json", b'{\n  "hidden_size": 16\n}\n', "trainer_state.json"),
         ("data.jsonl", b'{"id": 1}\n', "none of its records"),
         ("events.out.tfevents.1", bytes(99), "no sound record"),
+        ("optuna.db", b"SQLite format 3\0" + bytes(99), "without MLflow's tables"),
+        ("train.ipynb", b'{"cells": [{"cell_type": "code", "source": "loss = 0.5"}]}', "no outputs"),
+        ("train.ipynb", b'{"cells": [{"cell_type": "co', "not a whole notebook"),
+        ("history.json", b'{"loss": [0.5, 0.4', "not a whole JSON object"),
+        pytest.param("wide.csv", b"step" + b",loss" * 50_000 + b"\n", "50,001 columns", id="wide"),
     ],
 )
 def test_a_named_file_that_cannot_be_understood_says_why(tmp_path, name, content, why):
@@ -174,6 +180,54 @@ def test_a_truncated_archive_gives_what_it_had(tmp_path):
     append(tmp_path / "train.log.gz", archive[: len(archive) // 2])
     seen = observe(tmp_path / "train.log.gz")
     assert log.startswith(text(seen)) and len(text(seen)) > len(log) / 3 and "corrupt_archive" in spots(seen)
+
+
+def test_an_archive_that_expands_without_end_is_refused_before_any_of_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved, "MAX_EXPANDED_BYTES", 16 << 20)
+    append(tmp_path / "train.log.gz", gzip.compress(b"step 1 loss 0.5\n" * 65_536) * 2000)
+    with pytest.raises(UserError, match="expands to over 16 MB"):
+        next(SavedRun([str(tmp_path / "train.log.gz")]).observations())
+
+
+def test_a_large_archive_that_shrank_as_logs_do_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved, "MAX_EXPANDED_BYTES", 1 << 10)
+    log = "".join(f"step {step} loss 0.5\n" for step in range(20_000))
+    append(tmp_path / "train.log.gz", gzip.compress(log.encode()))
+    assert text(observe(tmp_path / "train.log.gz")) == log
+
+
+def notebook(*outputs):
+    cell = {"cell_type": "code", "source": ["print(f'step 99 loss {loss:.4f}')\n", TRACEBACK], "outputs": outputs}
+    return json.dumps({"cells": [{"cell_type": "markdown", "source": "loss: nan"}, cell], "nbformat": 4}, indent=1)
+
+
+@pytest.mark.parametrize("name", ["train.ipynb", "download"])
+def test_only_a_notebooks_outputs_are_read(tmp_path, name):
+    append(tmp_path / name, notebook({"text": ["step 1 loss 0.5\n", "step 2 lo"]}, {"text": "ss 0.25\n"}))
+    found = report(tmp_path / name)
+    assert (found.status, found.progress.step, found.progress.loss) == ("healthy", 2, 0.25)
+
+
+def test_a_notebooks_error_is_the_runs(tmp_path):
+    traceback = [
+        "\x1b[31m" + "-" * 75 + "\x1b[39m",
+        "\x1b[31mKeyError\x1b[39m" + " " * 34 + "Traceback (most recent call last)",
+        "Cell In[2], line 1\n----> 1 batch['label']\n",
+        "\x1b[31mKeyError\x1b[39m: 'label'",
+    ]
+    append(tmp_path / "train.ipynb", notebook({"ename": "KeyError", "evalue": "'label'", "traceback": traceback}))
+    assert "KeyError: 'label'" in report(tmp_path / "train.ipynb").root_cause.summary
+
+
+def test_the_table_that_hugging_face_shows_in_a_notebook_is_progress(tmp_path):
+    rows = "".join(
+        f"    <tr>\n      <td>{step}</td>\n      <td>{loss}</td>\n    </tr>\n"
+        for step, loss in [(10, "0.500000"), (20, "0.250000"), (30, "nan")]
+    )
+    table = f'<table border="1">\n <tr style="text-align: left;">\n<th>Step</th>\n<th>Training Loss</th>\n</tr>\n{rows}'
+    append(tmp_path / "train.ipynb", notebook({"data": {"text/html": table, "text/plain": "<HTML object>"}}))
+    cause = report(tmp_path / "train.ipynb").root_cause
+    assert (cause.kind, cause.step) == ("nan_loss", 30)
 
 
 def test_a_zipped_event_file_is_recognised_on_standard_input():

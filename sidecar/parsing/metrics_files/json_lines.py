@@ -3,20 +3,23 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sidecar.parsing.metrics_files.lines import PHASE_NAMES, LineReader
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row
-from sidecar.parsing.names import VALIDATION_WORDS, meaning_of
+from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of, words_of
 from sidecar.parsing.numbers import read_number
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-MAX_NESTING = 2
+MAX_NESTING = 8
+MAX_NAMED_NESTING = 2
+"""A value that lies deeper is not named by its whole path."""
 _LOG_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload")
 _FAILURE_WORDS = re.compile(rb"Traceback|Error|Exception|Assertion|Segmentation|Killed|Aborted")
+_MEASURES = (Quantity.LOSS, Quantity.GRAD_NORM, Quantity.LEARNING_RATE)
 _GROUPING_KEYS = frozenset({"metrics", "logs", "data", "values", "scalars", "stats"})
-_SETTINGS_KEYS = frozenset({"config", "cfg", "args", "hparams", "params", "settings"})
+SETTINGS_KEYS = frozenset({"config", "cfg", "args", "hparams", "params", "settings"})
 
 
 class JsonLinesReader(LineReader):
@@ -69,20 +72,42 @@ def object_in(text: str | bytes) -> dict[str, Any] | None:
 
 
 def row_from(record: dict[str, Any], line: int) -> Row | None:
-    values: dict[str, float] = {}
-    _collect(record, "", MAX_NESTING, values)
+    values = values_in(record)
     held_out = any(str(record[key]).lower() in VALIDATION_WORDS for key in PHASE_NAMES.intersection(record))
     return Row(values=values, line=line, held_out=held_out) if values else None
 
 
-def _collect(record: dict[str, Any], prefix: str, depth: int, values: dict[str, float]) -> None:
+def values_in(record: dict[str, Any]) -> dict[str, float]:
+    """A record's numbers. Those in nested objects are named like `train/loss`."""
+    values: dict[str, float] = {}
+    for parents, key, value in _leaves(record, ()):
+        name = "/".join((*parents, key))
+        if len(parents) > MAX_NAMED_NESTING:
+            name = _short_name(parents, key, taken=values)
+            # RLlib's results count many things at this depth, and none of them is the run's step.
+            if not (meaning := meaning_of(name)) or meaning.quantity not in _MEASURES:
+                continue
+        if type(value) in (float, int) or (isinstance(value, str) and meaning_of(name)):
+            with contextlib.suppress(OverflowError):
+                if (number := read_number(value) if isinstance(value, str) else float(value)) is not None:
+                    values[name] = number
+    return values
+
+
+def _leaves(
+    record: dict[str, Any], parents: tuple[str, ...], depth: int = 0
+) -> Iterator[tuple[tuple[str, ...], str, Any]]:
     for key, value in record.items():
         if isinstance(value, list) and len(value) == 1:  # a scheduler's `get_last_lr()`
             value = value[0]
-        if isinstance(value, dict):
-            if depth and key not in _SETTINGS_KEYS:
-                _collect(value, prefix if key in _GROUPING_KEYS else f"{prefix}{key}/", depth - 1, values)
-        elif type(value) in (float, int) or (isinstance(value, str) and meaning_of(prefix + key)):
-            with contextlib.suppress(OverflowError):
-                if (number := read_number(value) if isinstance(value, str) else float(value)) is not None:
-                    values[prefix + key] = number
+        if not isinstance(value, dict):
+            yield parents, key, value
+        elif depth < MAX_NESTING and key not in SETTINGS_KEYS and "_type" not in value:  # wandb's plots have a type
+            yield from _leaves(value, parents if key in _GROUPING_KEYS else (*parents, key), depth + 1)
+
+
+def _short_name(parents: tuple[str, ...], key: str, taken: dict[str, float]) -> str:
+    """Keeps only the parents that change the meaning. The same name again, as for a second policy, gets a number."""
+    telling = [parent for parent in parents if meaning_of(parent) or not VALIDATION_WORDS.isdisjoint(words_of(parent))]
+    name = "/".join((*telling, key))
+    return f"{name}#{len(taken)}" if name in taken else name

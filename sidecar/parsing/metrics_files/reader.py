@@ -23,9 +23,10 @@ _SIGNATURES = {
     rb"PK\x03\x04(?s:.{0,2000})(?:\[Content_Types\]|xl/|spreadsheet)|\xd0\xcf\x11\xe0": _SPREADSHEET,
     rb"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
+    rb"SQLite format": "a database without MLflow's tables",
     rb"%PDF-": "a PDF document",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|(?s:.{257})ustar[\0 ]": "an archive (unpack it first)",
-    rb'\x80[\x02-\x05]|\x89HDF|\x93NUMPY|GGUF[\0-\x09]|PAR1\x15|\x7fELF|SQLite format|(?s:.{4})\0{4}\{"': _CHECKPOINT,
+    rb'\x80[\x02-\x05]|\x89HDF|\x93NUMPY|GGUF[\0-\x09]|PAR1\x15|\x7fELF|(?s:.{4})\0{4}\{"': _CHECKPOINT,
 }
 # NUL, bell, backspace and escape are left out: logs are full of them.
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
@@ -42,6 +43,15 @@ class Row(Struct, kw_only=True):
     """Unix seconds, where the format records them."""
     held_out: bool = False
     """The record itself says that it is about validation or testing."""
+    series: str = ""
+    """Where one file holds several curves, such as a database's runs: which of them."""
+
+
+class UnreadableFile(OSError):
+    """The file is in a known format, but is past a limit or cannot be decoded."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(0, reason)
 
 
 class FileHead:
@@ -83,10 +93,12 @@ class ReadAs(Flag):
 class RowReader:
     """One format, and a reader of one file in it. Memory is bounded whatever the bytes are.
 
-    The reader is fed the file from its first byte, in pieces that may be cut anywhere.
+    The reader is fed the file from its first byte, in pieces that may be cut anywhere. A database is queried
+    instead. Either may raise `UnreadableFile`.
     """
 
     title: ClassVar[str]
+    is_database: ClassVar[bool] = False
     line_based: ClassVar[bool] = False
     """A line that a rotation cut in two goes on in the next file."""
 
@@ -109,13 +121,17 @@ class RowReader:
     def feed(self, data: bytes) -> Iterable[Row]:
         raise NotImplementedError
 
+    def query(self, since: float) -> Iterable[Row]:
+        """For a database: the rows that are new since the last query, and were written after `since`."""
+        raise NotImplementedError
+
     def settle(self) -> Iterable[Row]:
         """The writer has paused: rows that were held back in case more of their step followed."""
         return ()
 
     def finish(self) -> Iterable[Row]:
         """The file ends here."""
-        raise NotImplementedError
+        return ()
 
     def successor(self) -> Self:
         """A reader for the file that takes this one's place."""

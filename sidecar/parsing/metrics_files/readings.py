@@ -23,7 +23,7 @@ class RowHistory:
 
     def is_new(self, index: int, row: Row) -> bool:
         """Whether the row at this index differs from the one seen there before. If so, all after it will too."""
-        digest = hash((row.step, *sorted((k, repr(v)) for k, v in row.values.items() if k != "max_steps")))
+        digest = hash((row.step, row.series, *sorted((k, repr(v)) for k, v in row.values.items() if k != "max_steps")))
         if index < self._known and (index >= len(self._hashes) or self._hashes[index] == digest):
             return False
         del self._hashes[index:]
@@ -48,8 +48,9 @@ class RowInterpreter:
 
     def readings(self, rows: Iterable[Row]) -> Iterator[Reading]:
         for row in rows:
+            source = f"{self._source} ({row.series})" if row.series else self._source
             reading = reading_from(
-                row.values, source=self._source, line=row.line, text=_quote(row), step=row.step, from_file=True
+                row.values, source=source, line=row.line, text=_quote(row), step=row.step, from_file=True
             )
             if reading is None:
                 continue

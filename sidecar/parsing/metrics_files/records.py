@@ -24,8 +24,34 @@ HF_SUMMARY_TAG = f"train/{RUN_SUMMARY_NAME}"
 class Scalar(NamedTuple):
     tag: str
     value: float
-    step: int
+    step: int | None
     written_at: float | None
+    series: str = ""
+
+
+class ScalarRows:
+    """Writers store each tag's value apart. This joins the values of one step into a row."""
+
+    def __init__(self) -> None:
+        self._row: Row | None = None
+
+    def add(self, scalar: Scalar) -> list[Row]:
+        """The row that this scalar shows to be complete, if any."""
+        tag, row = RUN_SUMMARY_NAME if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
+        if tag != RUN_SUMMARY_NAME and meaning_of(tag) is None:
+            return []
+        has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
+        if row and has_room and (row.step, row.series) == (scalar.step, scalar.series) and tag != RUN_SUMMARY_NAME:
+            row.values[tag] = scalar.value
+            return []
+        self._row = Row(
+            values={tag: scalar.value}, step=scalar.step, written_at=scalar.written_at, series=scalar.series
+        )
+        return [row] if row else []
+
+    def flush(self) -> list[Row]:
+        row, self._row = self._row, None
+        return [row] if row else []
 
 
 class RecordReader(RowReader):
@@ -48,7 +74,7 @@ class RecordReader(RowReader):
         self._offset = 0
         self._passing = 0
         self._lost = False
-        self._row: Row | None = None
+        self._rows = ScalarRows()
 
     @classmethod
     def has_name(cls, path: str) -> bool:
@@ -96,8 +122,7 @@ class RecordReader(RowReader):
         return self._read(final=False)
 
     def settle(self) -> list[Row]:
-        row, self._row = self._row, None
-        return [row] if row else []
+        return self._rows.flush()
 
     def finish(self) -> Iterator[Row]:
         yield from self._read(final=True)
@@ -130,7 +155,7 @@ class RecordReader(RowReader):
             position, self._lost = end, False
             self.sound_records += 1
             for scalar in scalars:
-                yield from self._group(scalar)
+                yield from self._rows.add(scalar)
         del buffer[:position]
         self._offset += position
 
@@ -144,15 +169,3 @@ class RecordReader(RowReader):
         if not self._lost:
             self._skip(f"byte {self._offset + position}")
         self._lost = True
-
-    def _group(self, scalar: Scalar) -> list[Row]:
-        """Writers put each tag in a record of its own; a step's tags belong together."""
-        tag, row = RUN_SUMMARY_NAME if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
-        if tag != RUN_SUMMARY_NAME and meaning_of(tag) is None:
-            return []
-        has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
-        if row and has_room and row.step == scalar.step and tag != RUN_SUMMARY_NAME:
-            row.values[tag] = scalar.value
-            return []
-        self._row = Row(values={tag: scalar.value}, step=scalar.step, written_at=scalar.written_at)
-        return [row] if row else []

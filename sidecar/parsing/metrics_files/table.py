@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple, Self
 
-from sidecar.parsing.metrics_files.lines import PHASE_NAMES, LineReader
-from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row
+from sidecar.parsing.metrics_files.lines import MAX_LINE_BYTES, PHASE_NAMES, LineReader
+from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row, UnreadableFile
 from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of
 from sidecar.parsing.numbers import read_number
 
@@ -16,6 +16,7 @@ SEPARATORS = ",;\t|"
 MAX_LINES_PER_ROW = 8
 """A quoted cell may hold line breaks, but a stray quote must not swallow the file."""
 MAX_HEADER_WORDS = 6
+MAX_COLUMNS = 10_000
 MAX_LINES_ABOVE_HEADER = 3
 """In a file whose name does not say that it is a table."""
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
@@ -84,6 +85,8 @@ class TableReader(LineReader):
     def why_no_rows(self) -> str | None:
         if self.header:
             return super().why_no_rows()
+        if self.damaged:
+            return f"its {self.first_damage} is over {MAX_LINE_BYTES >> 20} MB long, and no other line is a header"
         return "no row of it is a header with a column for the loss, the step or the epoch"
 
     def _names_in(self, head: FileHead) -> list[str]:
@@ -96,6 +99,8 @@ class TableReader(LineReader):
             yield from self._give_up_on_quote()
 
     def _rows(self, text: str, number: int, *, complete: bool) -> Iterator[Row]:
+        if not self.header and (width := _width(text)) > MAX_COLUMNS and self.has_name(self.path.name.lower()):
+            raise UnreadableFile(f"line {number} has {width:,} columns, and a table may have {MAX_COLUMNS:,}")
         if self._open_quote or (self.header and _opens_quote(text, self.header.separator)):
             self._open_quote.append((text, number))
             text, number = " ".join(line for line, _ in self._open_quote), self._open_quote[0][1]
@@ -150,6 +155,8 @@ class TableReader(LineReader):
 
 def _header_in(text: str) -> TableHeader | None:
     """The header that this line is, if it names at least one column of interest."""
+    if _width(text) > MAX_COLUMNS:
+        return None
     separator = max(SEPARATORS, key=text.count)
     try:
         names = [unicodedata.normalize("NFKC", cell).strip() for cell in _cells(text, separator)]
@@ -171,6 +178,10 @@ def _header_in(text: str) -> TableHeader | None:
     metric = next((positions[name] for name in _METRIC_NAME_COLUMNS if name in positions), None)
     long_form = (metric, positions["value"]) if metric is not None and "value" in positions else None
     return TableHeader(separator, len(names), columns, phase, long_form)
+
+
+def _width(text: str) -> int:
+    return max(map(text.count, SEPARATORS)) + 1
 
 
 def _cells(text: str, separator: str) -> list[str]:

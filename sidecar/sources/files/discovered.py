@@ -11,12 +11,12 @@ from sidecar.parsing.metrics_files.reader import HEAD_BYTES, FileHead
 from sidecar.parsing.metrics_files.registry import has_metrics_name, reader_for
 from sidecar.sources.files.finding import CpuBudget, FolderWatch
 from sidecar.sources.files.metrics_tail import MetricsTail
-from sidecar.sources.files.naming import checkpoint_of, stream_of
+from sidecar.sources.files.naming import checkpoint_of, is_wandb_extra, stream_of
 from sidecar.sources.files.owner import OwnerCheck
 from sidecar.sources.files.tailer import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
 from sidecar.system.process_tree import JobTree
 
-MAX_FOLLOWED = 32
+MAX_FOLLOWED = 128
 MAX_CANDIDATES = 1024
 
 _AT_FDCWD, _STATX_BTIME = -100, 0x800
@@ -25,7 +25,7 @@ _STATX_BYTES, _BTIME_OFFSET = 256, 80
 
 def may_hold_metrics(path: str) -> bool:
     """DeiT, DETR and their many descendants write JSON lines to `log.txt`."""
-    return has_metrics_name(path) or os.path.basename(path) == "log.txt"
+    return (has_metrics_name(path) or os.path.basename(path) == "log.txt") and not is_wandb_extra(path)
 
 
 def records_training(path: str) -> bool | None:

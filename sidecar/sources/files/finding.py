@@ -37,10 +37,22 @@ RECENT_BONUS, PROMISING_BONUS = 2, 3
 
 _PROMISING = re.compile(
     r"(?<![a-z])(?:logs?|runs?|out|outputs?|results?|exps?|experiments?|work_dirs?|tb|tensorboard|vdl|version"
-    r"|checkpoints?|metrics|history|tfevents|vdlrecords|trainer_state)(?![a-z])",
+    r"|wandb|mlruns|mlflow|checkpoints?|metrics|history|tfevents|vdlrecords|trainer_state)(?![a-z])",
     re.IGNORECASE,
 )
-_USUAL_NAMES = ("lightning_logs", "runs", "logs", "out", "output", "outputs", "work_dirs", "metrics.csv")
+_USUAL_NAMES = (
+    "lightning_logs",
+    "runs",
+    "logs",
+    "out",
+    "output",
+    "outputs",
+    "work_dirs",
+    "metrics.csv",
+    "wandb",
+    "mlruns",
+    "mlflow.db",
+)
 _WORD_BREAK = re.compile(r"""[\s'"=,;()\[\]{}<>|&]+""")
 
 MAX_MATCHES = 2000

@@ -1,18 +1,23 @@
 """Turns what the tailer reads of one metrics file into readings, each row once."""
 
+import contextlib
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator
 from io import FileIO
 
 from sidecar.observations import Reading
-from sidecar.parsing.metrics_files.reader import FileHead, Row, RowReader
+from sidecar.parsing.metrics_files.reader import FileHead, Row, RowReader, UnreadableFile
 from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
 from sidecar.parsing.metrics_files.registry import reader_for
 from sidecar.sources.files.naming import shown, stream_of, unrotated
 from sidecar.sources.files.tailer import Cursor, FileEnd, RefusedFile, Stamp, Tailer, open_regular, stamp_of, status_of
 
 logger = logging.getLogger(__name__)
+
+MAX_FAILED_QUERIES = 5
+"""A query may fail while the job makes or changes the database."""
 
 
 class MetricsTail:
@@ -21,8 +26,19 @@ class MetricsTail:
     An earlier run's rows are parsed too, and then dropped: the header is among them, and a rewrite may repeat them.
     """
 
-    def __init__(self, path: str, *, old: Cursor | None = None, since: float = 0, after_step: float = -1) -> None:
-        """Rows up to `old`, written before `since` or not after `after_step` are an earlier run's."""
+    def __init__(
+        self,
+        path: str,
+        *,
+        old: Cursor | None = None,
+        since: float = 0,
+        after_step: float = -1,
+        watched_since: float = 0,
+    ) -> None:
+        """Rows up to `old`, written before `since` or not after `after_step` are an earlier run's.
+
+        A database holds every run of a project, so its rows from before `watched_since` are left out as well.
+        """
         self.path = path
         """A run's `trainer_state.json` moves with each checkpoint, so the owner of the tail may change this."""
         self.name = shown(stream_of(path))
@@ -31,6 +47,10 @@ class MetricsTail:
         self.stamp: Stamp | None = None
         self._old, self._since, self._after_step = old, since, after_step
         self._old_bytes = 0
+        self._query_since = max(since, watched_since, old.modified_at if old else 0)
+        self._queried: Stamp | None = None
+        self._failed_queries = 0
+        self._refusal: UnreadableFile | None = None
         self._tailer: Tailer | None = None
         self._tailed_path = path
         self._index = 0
@@ -40,7 +60,7 @@ class MetricsTail:
 
     @property
     def not_understood(self) -> bool:
-        if not self.stamp or not self.stamp[1] or self._has_rows or self._just_changed:
+        if not self.stamp or not self.stamp[1] or self._has_rows or self._just_changed or self.error:
             return False
         return not (self.reader and self.reader.awaits_rows)
 
@@ -48,7 +68,9 @@ class MetricsTail:
         return self._interpreter.readings(self._rows())
 
     def finish(self) -> Iterator[Reading]:
-        return self._interpreter.readings(self._new(self.reader.finish() if self.reader else ()))
+        if self.reader and not self._refusal:
+            with contextlib.suppress(UnreadableFile):
+                yield from self._interpreter.readings(self._new(self.reader.finish()))
 
     def _rows(self) -> Iterator[Row]:
         before, self.error = self.stamp, None
@@ -62,7 +84,11 @@ class MetricsTail:
             self.error, self.stamp = error, None
         except OSError as error:
             self.error = error
-        if self._tailer and self.stamp != before:
+        if self._refusal:
+            self.error = self._refusal
+        elif self.reader and self.reader.is_database:
+            yield from self._query(self.reader)
+        elif self._tailer and self.stamp != before:
             yield from self._follow(self._tailer)
         elif self._just_changed and self.reader:
             yield from self._new(self.reader.settle())
@@ -79,14 +105,31 @@ class MetricsTail:
         if not self.reader and (reader := reader_for(FileHead(unrotated(self.path), data))):
             logger.info("Reading %s as %s", self.name, reader.title)
             self.reader, self._interpreter.held_out = reader, reader.is_held_out()
-        return self.reader is not None
+        return self.reader is not None and not self.reader.is_database
+
+    def _query(self, reader: RowReader) -> Iterator[Row]:
+        # With a write-ahead log, rows are added while the file itself stays as it is.
+        if not self.stamp or (self.stamp == self._queried and not os.path.exists(f"{self.path}-wal")):
+            return
+        try:
+            yield from reader.query(self._query_since)
+            self._queried, self._failed_queries = self.stamp, 0
+        except UnreadableFile as error:
+            self._failed_queries += 1
+            if self._failed_queries > MAX_FAILED_QUERIES:
+                self.error = error
 
     def _follow(self, tailer: Tailer) -> Iterator[Row]:
-        for event in tailer.read([self.path]):
-            if not isinstance(event, FileEnd):
-                yield from self._parse(event.data)
-            elif not (event.rotated and event.mid_line and self.reader and self.reader.line_based):
-                yield from self._start_again(rotated=event.rotated)
+        try:
+            for event in tailer.read([self.path]):
+                if not isinstance(event, FileEnd):
+                    yield from self._parse(event.data)
+                elif not (event.rotated and event.mid_line and self.reader and self.reader.line_based):
+                    yield from self._start_again(rotated=event.rotated)
+        except UnreadableFile as refusal:
+            self.error = self._refusal = refusal
+        if self.reader and self.reader.is_database:  # only just recognised
+            yield from self._query(self.reader)
         if (error := tailer.errors.get(self.path)) and not isinstance(error, RefusedFile):
             self.error, self.stamp = error, None
 

@@ -1,6 +1,7 @@
 """What the names of files and folders suggest."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -19,6 +20,10 @@ _LOG_NAME = re.compile(
 _NOT_A_LOG = re.compile(
     r"(?:requirements|constraints|readme|licen[sc]e|vocab|merges|labels?|classes|cmakelists).*\.txt|.*vdlrecords.*",
     re.IGNORECASE,
+)
+_WANDB_EXTRA = re.compile(
+    r"/wandb/debug[\w-]*\.log$|(?P<run>.*/(?:(?:offline-)?run-\d{8}_\d{6}-[^/]+|latest-run))/"
+    r"(?:logs/|files/media/|files/wandb-(?P<summary>summary|history)?)"
 )
 _FOREIGN_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages", "dist-packages", "venv", "conda-meta"})
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/boot")
@@ -45,7 +50,17 @@ def has_log_name(path: str) -> bool:
 def is_foreign_folder(path: str) -> bool:
     """Hidden folders, installed packages and the system's own hold no run's files."""
     name = os.path.basename(path)
+    if path.endswith("wandb/latest-run"):  # a link that moves to each new run
+        return True
     return name.startswith(".") or name in _FOREIGN_FOLDERS or path in SYSTEM_FOLDERS
+
+
+def is_wandb_extra(path: str) -> bool:
+    """True for wandb's own debug logs and media, and for its summary where the run's whole history is at hand."""
+    found = _WANDB_EXTRA.search(path)
+    if found and found["summary"]:
+        return bool(glob.glob("*.wandb", root_dir=found["run"]))
+    return found is not None
 
 
 def checkpoint_of(path: str) -> tuple[str, int | None] | None:

@@ -6,7 +6,14 @@ import re
 from collections import deque
 
 from sidecar.parsing.metrics_files.registry import has_metrics_name
-from sidecar.sources.files.naming import checkpoint_of, generation, has_log_name, is_foreign_folder, unrotated
+from sidecar.sources.files.naming import (
+    checkpoint_of,
+    generation,
+    has_log_name,
+    is_foreign_folder,
+    is_wandb_extra,
+    unrotated,
+)
 
 MAX_ENTRIES = 200_000
 MAX_ENTRIES_PER_FOLDER = 20_000
@@ -61,7 +68,10 @@ def _list(folder: str) -> tuple[list[str], list[str], int]:
 
 
 def _is_wanted(entry: os.DirEntry[str]) -> bool:
-    return not entry.name.startswith(".") and (has_log_name(entry.path) or has_metrics_name(unrotated(entry.path)))
+    path = os.path.abspath(entry.path)
+    if entry.name.startswith(".") or is_wandb_extra(path):
+        return False
+    return has_log_name(path) or has_metrics_name(unrotated(path))
 
 
 def _without_older_states(files: list[str]) -> list[str]:

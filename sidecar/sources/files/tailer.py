@@ -82,11 +82,14 @@ class Cursor:
 
     def __init__(self) -> None:
         self.offset = 0
+        self.modified_at = 0.0
+        """For a cursor from `at_end`: when the file had last been written."""
         self._first = self._last = b""
 
     @classmethod
     def at_end(cls, file: FileIO) -> "Cursor":
-        cursor, size = cls(), status_of(file).st_size
+        cursor, status = cls(), status_of(file)
+        size, cursor.modified_at = status.st_size, status.st_mtime
         start = max(0, size - FINGERPRINT_BYTES)
         cursor._first = bytes_at(file, 0, size - start)
         cursor._last = bytes_at(file, start, size - start)

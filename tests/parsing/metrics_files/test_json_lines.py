@@ -1,3 +1,4 @@
+import json
 import math
 
 from tests.metrics_files import read, values
@@ -27,3 +28,11 @@ def test_broken_records_are_skipped_and_counted():
     rows, reader = read("m.jsonl", text)
     assert [row.values["step"] for row in rows] == [1, 4]
     assert (reader.damaged, reader.first_damage) == (3, "line 2")
+
+
+def test_deep_values_keep_only_the_parents_that_change_their_meaning():
+    learner = {name: {"learner_stats": {"total_loss": 0.5, "steps": 9}} for name in ("red", "blue")}
+    record = {"training_iteration": 3, "info": {"learner": learner}, "evaluation": {"a": {"b": {"loss": 2}}}}
+    assert values("result.json", json.dumps(record)) == [
+        {"training_iteration": 3, "total_loss": 0.5, "total_loss#2": 0.5, "evaluation/loss": 2}
+    ]
