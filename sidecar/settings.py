@@ -31,7 +31,10 @@ def split_address(text: str) -> tuple[str, int]:
 
 def _listen(text: str) -> str:
     if text != "off":
-        split_address(text)
+        try:
+            split_address(text)[0].encode("idna")  # as the socket will
+        except UnicodeError:
+            raise ValueError(f"{text!r} holds no valid host name") from None
     return text
 
 

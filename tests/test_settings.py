@@ -67,6 +67,7 @@ def test_variables_that_kubernetes_injects_are_ignored(load):
         ({"linger": "nan"}, "--linger: 'nan'"),
         ({"listen": "9743"}, "--listen: '9743' is neither"),
         ({"listen": "localhost:70000"}, "--listen"),
+        ({"listen": "é" * 70 + ":1"}, "no valid host name"),
         ({"stop_on": ["hang,nan"]}, "'nan' is not one of nan_loss"),
         ({"stop_on": ["slowdown"]}, "only ever a warning"),
         ({"label": ["run=x"]}, "'run' is reserved"),

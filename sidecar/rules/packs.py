@@ -1,5 +1,6 @@
 """Loads the built-in rule packs and the user's."""
 
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -73,7 +74,7 @@ def _read(paths: Sequence[Path]) -> Iterator[tuple[Path, bytes]]:
             if not files:
                 raise UserError(f"{path}: this folder holds no rule pack (*.toml)")
             for file in files:
-                if (real := file.resolve()) not in seen:
+                if (real := os.path.realpath(file)) not in seen:
                     seen.add(real)
                     yield file, read_toml_bytes(file)
         except OSError as error:

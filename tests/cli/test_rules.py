@@ -46,3 +46,9 @@ def test_a_broken_pack_is_refused_without_a_traceback(tmp_path):
 def test_a_pack_that_is_nested_too_deeply_is_refused_by_name(tmp_path):
     done = rules(tmp_path, "silence = " + "[" * 5000 + "]" * 5000)
     assert done.returncode == 2 and "mine.toml: not a valid rule pack: it is nested too deeply" in done.stderr
+
+
+def test_a_link_that_leads_to_itself_is_refused_by_name(lab):
+    (lab.folder / "loop.toml").symlink_to("loop.toml")
+    done = lab.sidecar("rules", "--rules", "loop.toml")
+    assert done.returncode == 2 and "loop.toml: cannot read the rule pack" in done.stderr
