@@ -121,6 +121,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     retryable: bool | None = None
     """Left out, the store takes the kind's default."""
+    notify: bool | None = None
+    """Whether a warning is worth a message. Left out, it is unless it is a logged error, which jobs often catch."""
     role: Role = Role.CAUSE
     key: str = ""
     """What makes repeats one incident."""

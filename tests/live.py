@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -50,6 +51,10 @@ def require(program):
     if path := shutil.which(program):
         return path
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def kernel_keeps_exit_statuses():
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
 
 
 def python(source):

@@ -45,7 +45,7 @@ def _row(report: Report) -> tuple[str, ...]:
         report.run_id,
         report.run,
         report.state,
-        report.status,
+        words.health(report),
         report.root_cause.kind if report.root_cause else None,
         None if step is None else str(step),
         None if loss is None else words.number(loss),

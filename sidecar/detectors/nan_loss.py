@@ -1,7 +1,6 @@
 """`nan_loss`: a training loss that is not finite, printed or evident."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.loss_terms import LossTerms, is_beside_a_total
 from sidecar.detectors.nan_state import NanState
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
-from sidecar.model import BlindSpot, Incident, Kind, Severity, to_number
+from sidecar.model import Incident, Kind, Severity, to_number
 from sidecar.observations import Observation
 from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, MAX_LOSS_NAMES, Standing, standing_of
 from sidecar.text import at_step
@@ -26,11 +25,6 @@ MAX_ACCUMULATED_BATCHES = 32
 EXPLOSION_FACTOR = 100
 SUDDEN_ZERO = 1e-3
 """A loss that is exactly 0 right after being above this was not simply rounded down."""
-NO_LOSS_AFTER_SECONDS = 120.0
-NO_LOSS = (
-    "No training loss was seen, so a NaN would go unnoticed. Print the loss, name a metrics file with --metrics, "
-    "or describe the format in a rule pack."
-)
 HIDDEN = (
     "The loss is logged as exactly 0 while the {other_nan} is NaN. Hugging Face's Trainer leaves non-finite losses out "
     "of its logs (logging_nan_inf_filter), so this is how a NaN looks there."
@@ -75,7 +69,6 @@ class NanLossDetector(Detector):
         self._histories: FIFOCache[Origin, _LossHistory] = FIFOCache(MAX_ORIGINS)
         self._state = NanState(context, KEY)
         self._terms = LossTerms(context)
-        self._finished = False
 
     def observe(self, observation: Observation) -> None:
         if not isinstance(observation, Step) or (not observation.losses and observation.grad_norm is None):
@@ -97,11 +90,6 @@ class NanLossDetector(Detector):
                 self._fail(history.held[0], history, ["loss"])
         self._state.finish()
         self._terms.finish()
-        self._finished = True
-
-    def blind_spots(self) -> Iterable[BlindSpot]:
-        overdue = self._finished or self.job.now - self.job.started_at >= NO_LOSS_AFTER_SECONDS
-        return [BlindSpot("no_loss", NO_LOSS)] if overdue and not self.job.progress.losses else []
 
     def _judge(self, step: Step, history: _LossHistory) -> None:
         history.readings += 1

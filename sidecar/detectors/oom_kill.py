@@ -59,7 +59,7 @@ class OomKillDetector(Detector):
         ended = self.job.lifecycle.exit
         if ended is None or ended.stopped_by_us:
             return
-        if ended.code == 0:
+        if ended.code == 0 and not self.job.lifecycle.work_remains:  # otherwise a shell may hide the trainer's end
             self.store.retire(KEY)
         elif self._kill and not self.store.is_open(KEY):
             self._explain_end(self._kill, ended.code)
@@ -68,7 +68,7 @@ class OomKillDetector(Detector):
         job, worker_kill = self.job, self._worker_kill
         if code == KILLED and job.now - kill.at <= DEATH_SECONDS and not self._trained_on_after(kill):
             self._report(kill, "the job", "The job died of SIGKILL at the same time.")
-        elif job.lifecycle.told_to_stop or (code is None and job.lifecycle.finished_work):
+        elif job.lifecycle.told_to_stop or (code is None and job.lifecycle.may_have_finished):
             return
         elif code is None and kill.counters.job_gone:
             self._report(kill, "the job", "The job's process vanished at the same time; its exit status is not known.")

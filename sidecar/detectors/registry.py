@@ -1,6 +1,7 @@
 """The detectors in force. Their order only numbers incidents that open at the same moment."""
 
 from sidecar.detectors.base import Detector
+from sidecar.detectors.blindness import BlindnessDetector
 from sidecar.detectors.gpu import GpuDetector
 from sidecar.detectors.log_errors.detector import LogErrorDetector
 from sidecar.detectors.loss_spike import LossSpikeDetector
@@ -23,4 +24,5 @@ DETECTORS: tuple[type[Detector], ...] = (
     LostOutputDetector,
     GpuDetector,
     LogErrorDetector,
+    BlindnessDetector,
 )

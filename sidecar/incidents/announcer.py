@@ -47,6 +47,8 @@ def is_advisory(incident: Incident) -> bool:
     """An open warning of trouble ahead, as opposed to a logged error that the job may well have caught."""
     if incident.severity is not Severity.WARNING or incident.resolved:
         return False
+    if incident.notify is not None:
+        return incident.notify
     return incident.kind in WARNING_ONLY_KINDS or not incident.from_log
 
 
@@ -133,7 +135,9 @@ class Announcer:
             incident = incidents.get(status.incident.id)
             if not incident or _topic(incident) != topic or not (is_cause(incident) or is_advisory(incident)):
                 del self._waiting[topic]
-            elif (final and is_cause(incident)) or snapshot.now - status.since >= _settle_seconds(incident):
+            elif (final and (is_cause(incident) or incident.notify)) or snapshot.now - status.since >= _settle_seconds(
+                incident
+            ):
                 # A warning that became this failure lives on in it.
                 self._told = {other: told for other, told in self._told.items() if told.incident.id != incident.id}
                 self._told[topic] = self._waiting.pop(topic)
@@ -164,8 +168,8 @@ def _settle_seconds(incident: Incident) -> float:
 
 
 def _newsworthy(report: Report) -> list[Incident]:
-    """The root cause first. Warnings matter only while there is a run to save."""
+    """The root cause first. Most warnings matter only while there is a run to save."""
     if report.root_cause:
         failing = [report.root_cause, *(incident for incident in report.incidents if incident.failing)]
         return [] if report.root_cause.kind is Kind.TERMINATED else list(filter(is_cause, failing))
-    return list(filter(is_advisory, report.incidents)) if report.state == "running" else []
+    return [i for i in report.incidents if is_advisory(i) and (report.state == "running" or i.notify)]

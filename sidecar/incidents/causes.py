@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.model import CAUSAL_ORDER, STALL_KINDS, Incident, Kind, Report, Role
+from sidecar.model import CAUSAL_ORDER, LOG_KEY_PREFIX, STALL_KINDS, Incident, Kind, Report, Role
 from sidecar.observations import KILLED
 from sidecar.observations.errors import OWN, ROLE_ORDER, VAGUE, Finding, TracebackOrigin
 
+_GUESSED_KILL_KEY = f"{LOG_KEY_PREFIX}{Kind.HOST_OOM}"
 _AFTERMATH = frozenset({Kind.EXCEPTION, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.TERMINATED})
 """What a dying job goes on to print. The other kinds never merely follow from an earlier message."""
 _AFTERMATH_OF_A_STOP = _AFTERMATH | {Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR}
@@ -54,15 +55,15 @@ def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Inci
 
 def redundant(incidents: Sequence[Incident]) -> list[Incident]:
     """At a run's end: a bare exit code beside any other failure, and a guess at a kill beside a measured one."""
-    found = []
-    for incident in incidents:
-        others = [other for other in incidents if other.failing and other is not incident]
-        guessed_kill = incident.kind is Kind.HOST_OOM and incident.details.get("exit_code") == KILLED
-        if incident.from_log and (
-            (incident.kind is Kind.EXIT_ERROR and others) or (guessed_kill and _has_measured_kill(others))
-        ):
-            found.append(incident)
-    return found
+    return [incident for incident in incidents if _says_less_than(incident, incidents)]
+
+
+def _says_less_than(incident: Incident, incidents: Sequence[Incident]) -> bool:
+    others = [other for other in incidents if other.failing and other is not incident]
+    if incident.kind is Kind.EXIT_ERROR and incident.key != _GUESSED_KILL_KEY:
+        return bool(others)
+    is_exit_status = incident.key == _GUESSED_KILL_KEY and incident.details.get("exit_code") == KILLED
+    return is_exit_status and _has_measured_kill(others)
 
 
 def _has_measured_kill(incidents: Iterable[Incident]) -> bool:

@@ -12,6 +12,8 @@ MAX_XID_CODES = 64
 OOM_AFTERMATH_SECONDS = 120
 """How long after an out-of-memory kill the job may still die of it."""
 
+_REMOTE_LAUNCHERS = frozenset({"srun", "mpirun", "mpiexec", "orterun", "prterun", "ssh", "pdsh", "raylet", "kubectl"})
+
 
 class Resources:
     def __init__(self) -> None:
@@ -20,6 +22,7 @@ class Resources:
         self.memory_limit_bytes: int | None = None
         self.gpus: tuple[GpuReading, ...] = ()
         self.xid_counts: dict[str, dict[int, int]] = {}
+        self._runs_elsewhere = False
         self._oom_counters_read = False
         self._oom_kill_at: float | None = None
 
@@ -27,6 +30,7 @@ class Resources:
         match observation:
             case ProcessSweep():
                 self.cpu_seconds, self.memory_bytes = observation.cpu_seconds, observation.memory_bytes
+                self._runs_elsewhere |= any(process.name in _REMOTE_LAUNCHERS for process in observation.processes)
             case Capacity(resource="memory"):
                 self.memory_limit_bytes = observation.limit_bytes
             case GpuSweep():
@@ -46,6 +50,6 @@ class Resources:
 
     def rules_out_oom_kill(self, now: float, last_progress_at: float | None) -> bool:
         """True if the kernel's kill counters could be read, and rose neither lately nor since the last step."""
-        if self._oom_kill_at is None:
-            return self._oom_counters_read
-        return self._oom_counters_read and self._oom_kill_at < min(now - OOM_AFTERMATH_SECONDS, last_progress_at or 0)
+        if self._runs_elsewhere or not self._oom_counters_read:  # another machine's kernel counts its own
+            return False
+        return self._oom_kill_at is None or self._oom_kill_at < min(now - OOM_AFTERMATH_SECONDS, last_progress_at or 0)

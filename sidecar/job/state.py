@@ -90,7 +90,7 @@ class JobState:
 
     def resolve(self, reading: Reading) -> Step:
         step = self.steps.resolve(reading, self.now)
-        self._lifecycle.note_step(step, self.now, is_last=self.steps.at_last_step)
+        self._lifecycle.note_step(step, self.steps.count, self.now)
         return step
 
     def note(self, observation: Observation) -> None:

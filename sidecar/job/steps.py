@@ -71,6 +71,17 @@ class Step(Observation, frozen=True, kw_only=True):
         return float(rate[1]) if (rate := _RATE.search(self.printed.text)) else 0.0
 
 
+class Count(NamedTuple):
+    """How far the run has come, in its own numbers."""
+
+    step: int | None
+    total_steps: int | None
+    epoch: int | float | None
+    total_epochs: int | None
+    restarts: bool
+    """The step has been seen to start again."""
+
+
 class _Place(NamedTuple):
     position: int = 0
     number: int | None = None
@@ -93,7 +104,6 @@ class StepTracker:
         self._total_steps: int | None = None
         self._epoch: int | float | None = None
         self._total_epochs: int | None = None
-        self._epochs_start_at_0 = False
         self._values = _LatestValues()
         self._place = _Place()
         self._counters: FIFOCache[Origin, StepCounter] = FIFOCache(MAX_ORIGINS)
@@ -117,13 +127,9 @@ class StepTracker:
         )
 
     @property
-    def at_last_step(self) -> bool:
-        """True if the step has reached its total, unless that only ends an epoch of which more are announced."""
-        if not self._total_steps or (self._step or 0) < self._total_steps:
-            return False
-        if self._epoch is None or self._total_epochs is None:
-            return True
-        return self._epoch >= (self._total_epochs - 1 if self._epochs_start_at_0 else self._total_epochs)
+    def count(self) -> Count:
+        restarts = self._leader is not None and self._leader.restarts
+        return Count(self._step, self._total_steps, self._epoch, self._total_epochs, restarts)
 
     def restore(self, progress: Progress, steps_total: int | None) -> None:
         """Carries on from an earlier monitor."""
@@ -176,7 +182,6 @@ class StepTracker:
         moved = counter.update(reading)
         if reading.total_epochs is not None:
             self._total_epochs = reading.total_epochs
-            self._epochs_start_at_0 |= reading.epoch == 0
         if counter.step is None and self._step is not None:
             return 0 if self._take_unnumbered(counter, reading) and moved else None
         total, leader = self.steps_total or 0, self._leader

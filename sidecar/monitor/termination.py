@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from sidecar.system.process_tree import JobTree
+from sidecar.system.process_tree import SHELLS, JobTree
 
 STACKS_SECONDS = 10.0
 KILL_SECONDS = 5.0
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ash"})
 
 
 class Termination:
@@ -72,7 +71,7 @@ def _heads(alive: list[psutil.Process]) -> Iterable[psutil.Process]:
     for process in alive:
         with contextlib.suppress(psutil.Error):
             parents[process.pid] = process.ppid()
-            if process.name() not in _SHELLS:
+            if process.name() not in SHELLS:
                 launchers.add(process.pid)
     for process in alive:
         ancestor = parents.get(process.pid)

@@ -42,6 +42,10 @@ class Finding(Observation, frozen=True, kw_only=True):
     """One of a flood, whose messages add up whichever rule they match."""
     exit_code: int | None = None
     """Set if the line only reports how a process ended."""
+    only_sigkill: bool = False
+    """True if `host_oom` is no more than a guess from a kill."""
+    lasting: bool = False
+    """True if something was not saved, which further steps do not mend."""
     traceback_origin: TracebackOrigin | None = None
     """Where its traceback starts: at the program's top level, further in, or in another thread or process."""
     supersedes: bool = False

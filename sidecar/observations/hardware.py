@@ -26,7 +26,7 @@ class Capacity(Observation, frozen=True, kw_only=True):
 
 
 class OomKills(Observation, frozen=True, kw_only=True):
-    """What the kernel's OOM killer did since the last look. Sent when it did something, and once at the end."""
+    """What the kernel's OOM killer did since the last look. Sent at first, when it did something, and at the end."""
 
     in_cgroup: int | None
     """Kills in the job's cgroup; None if its counter cannot be read, or went away with the job."""

@@ -56,6 +56,15 @@ class ProcessSweep(Observation, frozen=True, kw_only=True):
     """Parents before their children."""
 
 
+class ProgramExit(Observation, frozen=True, kw_only=True):
+    """A program that one of the job's shells had started has ended."""
+
+    returncode: int
+    """Negative for a signal."""
+    cpu_seconds: float
+    """With its descendants', at the last sweep before its end."""
+
+
 class Wait(StrEnum):
     """What the kernel says that a thread is waiting for."""
 

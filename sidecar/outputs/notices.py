@@ -1,18 +1,20 @@
-"""Tells the person at the terminal when an incident opens or resolves."""
+"""Tells the person at the terminal when an incident opens or resolves, and when the job cannot be seen."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from sidecar.model import Change, Incident, Snapshot
+from sidecar.model import Change, Incident, Report, Snapshot
 from sidecar.outputs.base import Output
 from sidecar.render.style import Style
-from sidecar.render.verdict import notice
+from sidecar.render.verdict import notice, remark
 
 WARNING_DELAY_SECONDS = 3.0
 """An error that ends the job is a warning for a moment first. The verdict will tell of it."""
 MAX_NOTICES = 10
 """Of each severity, in any window. The job's log is not ours to fill."""
 WINDOW_SECONDS = 600.0
+_BLIND = ("output_not_visible", "no_output", "no_loss")
+"""The blind spots that leave us little to judge by, the gravest first."""
 
 
 class Notices(Output):
@@ -22,11 +24,13 @@ class Notices(Output):
         self._say, self._style = say, style
         self._waiting: dict[int, float] = {}
         self._told: set[int] = set()
+        self._told_of_blindness = False
         self._told_at: dict[str, deque[float]] = {}
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         if snapshot.report.state != "running":
             return
+        self._tell_of_blindness(snapshot.report)
         for change in changes:
             incident = change.incident
             if change.event != "resolved":
@@ -42,6 +46,14 @@ class Notices(Output):
             del self._waiting[id]
             if id in incidents:
                 self._tell(incidents[id], snapshot.now)
+
+    def _tell_of_blindness(self, report: Report) -> None:
+        if self._told_of_blindness or report.progress.loss is not None:
+            return
+        messages = {spot.code: spot.message for spot in report.blind_spots}
+        if code := next((code for code in _BLIND if code in messages), None):
+            self._told_of_blindness = True
+            self._say(remark(f"warning: {messages[code]}", self._style))
 
     def _tell(self, incident: Incident, now: float) -> None:
         times = self._told_at.setdefault(incident.severity, deque(maxlen=MAX_NOTICES))

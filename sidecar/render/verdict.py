@@ -15,8 +15,8 @@ MAX_EVIDENCE_LINES = 5
 MAX_EVIDENCE_CHARS = 240
 _HEADING_WIDTH = 15
 _PADDING = re.compile(r"([ █━])\1{2,}")
-_NEVER_SHOWN_BLIND_SPOTS = ("no_gpu", "no_loss")
-_ALWAYS_SHOWN_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown")
+_NEVER_SHOWN_BLIND_SPOTS = ("no_gpu", "no_output", "no_loss")
+_ALWAYS_SHOWN_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown", "output_not_visible")
 
 
 def report_json(report: Report) -> bytes:
@@ -77,12 +77,19 @@ def outcome(report: Report) -> str:
     if report.status == "failed":
         verb = "is FAILING" if report.state == "running" else "FAILED"
         return f"{verb}: {report.root_cause.kind}" if report.root_cause else verb
-    health = "with warnings" if report.status == "degraded" else "healthy"
+    if report.status == "degraded":
+        health = "with warnings"
+    elif unseen := words.unseen(report):
+        health = f"with no failure seen, but {unseen}"
+    else:
+        health = "healthy"
     if report.state == "running":
         return f"is running {health}"
-    if report.state == "unknown":
-        return "shows warnings but no failure" if report.status == "degraded" else "shows no failure"
-    return "ended for an unknown reason" if report.exit_code is None else f"finished {health}"
+    if report.state != "unknown":
+        return "ended for an unknown reason" if report.exit_code is None else f"finished {health}"
+    if report.status == "degraded":
+        return "shows warnings but no failure"
+    return f"shows no failure, but {unseen}" if unseen else "shows no failure"
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:

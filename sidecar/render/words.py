@@ -57,9 +57,23 @@ def advice(incident: Incident) -> str:
     return incident.advice + " A retry may help." if unsaid else incident.advice
 
 
+def unseen(report: Report) -> str:
+    """Why a run with no incident cannot be called healthy. Empty if it can."""
+    if report.progress.loss is not None:
+        return ""
+    codes = {spot.code for spot in report.blind_spots}
+    return "no output was visible" if codes & {"no_output", "output_not_visible"} else "no loss was visible"
+
+
+def health(report: Report) -> str:
+    """The status in a word. A run that could not be seen is not called healthy."""
+    ended_unseen = report.state == "exited" and report.exit_code is None
+    return "unknown" if report.status == "healthy" and (unseen(report) or ended_unseen) else report.status
+
+
 def facts(report: Report) -> list[str]:
     """Where the run got to, and how and when it ended."""
     loss, time = report.progress.loss, run_time(report)
-    unseen = "" if report.status == "failed" else "no loss was visible"
-    known = position(report.progress), unseen if loss is None else f"loss {number(loss)}", ending(report)
+    no_loss = unseen(report) if report.status == "degraded" else ""
+    known = position(report.progress), no_loss if loss is None else f"loss {number(loss)}", ending(report)
     return [fact for fact in (*known, time and f"after {time}") if fact]

@@ -37,6 +37,10 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     """The line reports this exit code or signal, which decides the kind."""
     xid: str | None = None
     """The line reports this Xid. The rule applies only if that is of its kind, and takes its advice from the Xid."""
+    only_sigkill: bool = False
+    """The line shows only that a process was killed, so `host_oom` is a guess that the kernel's counters can undo."""
+    lasting: bool = False
+    """Something was not saved, so further steps do not mend it. That always holds for `disk_full`."""
     means: BenignMeaning = "nothing"
     retryable: bool | None = None
     summary: str = ""

@@ -10,12 +10,13 @@ from msgspec import Struct
 
 from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
-from sidecar.observations.processes import ProcessSample, ProcessState, ProcessSweep
+from sidecar.observations.processes import ProcessSample, ProcessState, ProcessSweep, ProgramExit
 from sidecar.settings import StackMode
 from sidecar.sources.base import Source
 from sidecar.sources.inspections import MAX_COMMAND_CHARS, Inspector, is_fork
 from sidecar.system import proc
-from sidecar.system.process_tree import JobTree
+from sidecar.system.exit_status import ExitWatch
+from sidecar.system.process_tree import SHELLS, JobTree
 
 SWEEP_CPU_SHARE = 0.001
 MIN_INTERVAL = 2.0
@@ -23,6 +24,7 @@ MAX_INTERVAL = 10.0
 QUICK_SWEEPS = 4
 """A job builds its tree in its first moments, so the first sweeps come quickly."""
 QUICK_INTERVAL = 0.5
+MAX_WATCHED_PROGRAMS = 64
 
 NO_PROCESS = BlindSpot(
     "no_process",
@@ -46,6 +48,7 @@ class ProcessSource(Source):
         super().__init__()
         self._tree = tree
         self._sweeper = Sweeper()
+        self._programs = _ShellPrograms()
         self._inspector = Inspector(stacks)
         self._requested = threading.Event()
         self._root: psutil.Process | None = None
@@ -63,6 +66,7 @@ class ProcessSource(Source):
         root = self._tree.root
         if root is not None:
             yield sweep
+            yield from self._programs.exits(sweep)
             if root is not self._root:
                 self._root, self._sweeps = root, 0
                 self._inspector.check_access(root.pid)
@@ -77,7 +81,8 @@ class ProcessSource(Source):
 
     def last_poll(self) -> Iterator[Observation]:
         if self._tree.root is not None:
-            yield self._sweeper.sweep(self._tree.sweep())
+            yield (sweep := self._sweeper.sweep(self._tree.sweep()))
+            yield from self._programs.exits(sweep)
         yield self._status()
 
     def _set_interval(self, cost: float) -> None:
@@ -89,6 +94,36 @@ class ProcessSource(Source):
         up = self._root is not None
         spot = self._inspector.blind_spot if self._tree.named else NO_PROCESS
         return SourceStatus(source=self.name, up=up, blind_spots=(spot,) if spot else ())
+
+
+class _ShellPrograms:
+    """Follows the programs that the job's shells start: a shell can hide their exit status, and say nothing."""
+
+    def __init__(self) -> None:
+        self._watches: dict[int, ExitWatch] = {}
+        self._cpu_seconds: dict[int, float] = {}
+
+    def exits(self, sweep: ProcessSweep) -> Iterator[ProgramExit]:
+        shells = {process.pid for process in sweep.processes if process.name in SHELLS}
+        if not (shells or self._watches):
+            return
+        totals = {process.pid: process.cpu_seconds for process in sweep.processes}
+        for process in reversed(sweep.processes):  # children before their parents
+            if process.parent in totals:
+                totals[process.parent] += totals[process.pid]
+            is_program = process.parent in shells and process.pid not in shells
+            if is_program and process.pid not in self._watches and len(self._watches) < MAX_WATCHED_PROGRAMS:
+                self._watches[process.pid] = ExitWatch(process.pid)
+        for pid, watch in list(self._watches.items()):
+            if pid in totals:
+                self._cpu_seconds[pid] = totals[pid]
+                continue
+            code = watch.returncode()
+            if code is not None:
+                yield ProgramExit(returncode=code, cpu_seconds=self._cpu_seconds[pid])
+            if code is not None or not psutil.pid_exists(pid):
+                self._watches.pop(pid).close()
+                del self._cpu_seconds[pid]
 
 
 class Sweeper:

@@ -50,7 +50,7 @@ class ResourceSource(Source):
     def poll(self) -> Iterator[Observation]:
         self._polls += 1
         kills = self._oom.new_kills()
-        if kills.in_cgroup or kills.on_host:
+        if kills.in_cgroup or kills.on_host or self._polls == EAGER_POLLS:
             yield kills
         due = self._polls <= EAGER_POLLS or self._polls % POLLS_PER_SURVEY == 0 or self._trainer is None
         surveyed = self._survey() if due else []

@@ -15,6 +15,7 @@ from sidecar.sources.base import Source
 from sidecar.sources.files.owner import is_sidecar, is_viewer
 from sidecar.sources.files.tailer import STAMP_SLACK
 from sidecar.system import proc
+from sidecar.system.exit_status import ExitWatch
 from sidecar.system.process_tree import JobTree
 
 EXIT_FILE_WAIT_SECONDS = 2.0
@@ -32,6 +33,7 @@ class TargetSource(Source):
         self._tree, self._exit_file = tree, exit_file
         self._pattern = _compile(match) if match is not None else None
         self._process: psutil.Process | None = None
+        self._exit_watch: ExitWatch | None = None
         self._started_at = 0.0
         self._ended = False
         self._search_at = 0.0
@@ -52,7 +54,7 @@ class TargetSource(Source):
         return () if self._ended else self._exit(expected=not self._process)
 
     def _adopt(self, process: psutil.Process) -> None:
-        self._process = process
+        self._process, self._exit_watch = process, ExitWatch(process.pid)
         self._tree.adopt(process.pid)
         if stat := proc.stat_of(process.pid):
             self._started_at = stat.started_at
@@ -69,6 +71,8 @@ class TargetSource(Source):
         if written is None and not gone:
             return []
         self._ended = True
+        if self._exit_watch and (code := self._exit_watch.returncode()) is not None:
+            seen = JobExit.from_returncode(code)
         return [JobExit.from_shell_status(written) if written is not None else seen or JobExit(code=None)]
 
     def _written_status(self, timeout: float) -> int | None:

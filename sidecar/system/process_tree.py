@@ -10,6 +10,7 @@ import psutil
 from sidecar.system import proc
 
 MAX_REMEMBERED_PIDS = 20_000
+SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ash"})
 
 
 class JobTree:

@@ -16,7 +16,7 @@ def test_a_healthy_run_closes_with_one_line():
 
 
 def test_silence_is_not_passed_off_as_health():
-    assert "no loss was visible" in verdict(Replay().exit(0), Style())
+    assert "no output was visible" in verdict(Replay().exit(0), Style())
     assert "ended for an unknown reason" in verdict(Replay().exit(None), Style())
 
 

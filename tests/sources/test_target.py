@@ -10,8 +10,9 @@ from sidecar.model import UserError
 from sidecar.observations import JobExit
 from sidecar.sources import target
 from sidecar.sources.target import TargetSource
+from sidecar.system import exit_status
 from sidecar.system.process_tree import JobTree
-from tests.live import SIDECAR, python, stepping, until
+from tests.live import SIDECAR, kernel_keeps_exit_statuses, python, stepping, until
 from tests.metrics_files import Polled, append, backdate
 
 SLEEPER = "import time; time.sleep(60)"
@@ -62,7 +63,8 @@ def test_a_status_that_nobody_collected_is_read_and_told_once(lab, ending, expec
     assert watched.poll().end().exits == [expected]
 
 
-def test_a_process_that_vanished_has_no_status(lab):
+def test_on_an_older_kernel_a_process_that_vanished_has_no_status(lab, monkeypatch):
+    monkeypatch.setattr(exit_status, "_PIDFD_GET_INFO", 0)
     job = lab.start(python(SLEEPER))
     watched = Target(pid=job.pid)
     job.kill()
@@ -108,7 +110,7 @@ def test_match_waits_and_takes_the_launcher_not_its_workers_or_onlookers(lab):
     assert watched.finish()["signal"] == "SIGKILL"
 
 
-def test_attach_admits_that_it_does_not_know_why_a_job_ended(lab):
+def test_attach_gets_the_status_from_the_kernel_or_admits_that_it_does_not_know(lab):
     with (lab.folder / "nohup.out").open("w") as out:
         job = lab.start(stepping(3, "gate('go')"), {"PYTHONUNBUFFERED": "1"}, stdout=out, stderr=out)
     watched = lab.attach("--pid", job.pid)
@@ -118,7 +120,8 @@ def test_attach_admits_that_it_does_not_know_why_a_job_ended(lab):
     job.wait()
     watched.process.send_signal(signal.SIGCONT)
     report = watched.finish()
-    assert report["exit_code"] is None and "exit_status_unknown" in str(report["blind_spots"])
+    expected = (137, False) if kernel_keeps_exit_statuses() else (None, True)
+    assert (report["exit_code"], "exit_status_unknown" in str(report["blind_spots"])) == expected
 
 
 def test_attach_announces_only_what_is_still_wrong_in_the_existing_log(lab):

@@ -5,11 +5,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidecar.detectors.base import Context, Detector
-from sidecar.detectors.log_errors.exit_status import explain_exit
+from sidecar.detectors.log_errors.exit_status import (
+    VANISHED_KEY,
+    explain_exit,
+    failed_trainer,
+    not_for_memory,
+    vanished,
+)
 from sidecar.detectors.log_errors.logged_error import LoggedError, key_of
 from sidecar.incidents import causes
 from sidecar.incidents.store import MAX_INCIDENTS
-from sidecar.job.lifecycle import STOP_SIGNALS, Lifecycle
+from sidecar.job.lifecycle import STOP_SIGNALS, Lifecycle, Work
 from sidecar.job.steps import Step
 from sidecar.model import Kind, Role
 from sidecar.observations import LogEnd, Observation, SignalSeen
@@ -57,10 +63,11 @@ class LogErrorDetector(Detector):
         self._held: dict[tuple[str, int], _Message] = {}
         """Plain exceptions, by source and traceback, while the rest of the traceback may yet say more."""
         self._last_error_line = 0
+        self._oom_ruled_out = False
 
     def resume(self) -> None:
         self._errors = {i.key: LoggedError.restored(i) for i in self.job.incidents if i.from_log}
-        self._pending = {key: error for key, error in self._errors.items() if not error.resolved}
+        self._pending = {key: error for key, error in self._errors.items() if not (error.resolved or error.notify)}
 
     def observe(self, observation: Observation) -> None:
         match observation:
@@ -79,19 +86,23 @@ class LogErrorDetector(Detector):
 
     def tick(self) -> None:
         self._judge_held()
+        self._review_kills()
         if self._pending and self.job.stalled:
             self._escalate_pending(_STALLED)
 
     def finish(self) -> None:
         self._judge_held()
+        self._review_kills()
         ended = self.job.lifecycle.exit
         if ended and ended.stopped_by_us:
             self._withdraw_noise_of_our_stop()
         else:
-            if ended and ended.code == 0:
-                self._take_clean_exit()
+            if ended and ended.code == 0 and not failed_trainer(self.job):
+                self._take_clean_exit(None)
             if finding := explain_exit(self.job):
                 self._judge(self._message(finding))
+            elif incident := vanished(self.job.lifecycle, self.job.progress.step):
+                self.store.put(VANISHED_KEY, incident)
         self._escalate_pending("The job made no progress after it.")
 
     def _message(self, finding: Finding) -> _Message:
@@ -108,7 +119,7 @@ class LogErrorDetector(Detector):
         if finding.rank is None or same_rank or len(self._held) >= MAX_HELD:
             self._judge_held()
         if finding.exit_code == 0:
-            self._take_clean_exit()
+            self._take_clean_exit(finding)
         elif finding.traceback_origin and finding.kind in (Kind.EXCEPTION, Kind.EXIT_ERROR):
             self._held[finding.source, finding.traceback_id] = self._message(finding)
         else:
@@ -146,11 +157,41 @@ class LogErrorDetector(Detector):
             if not (error.critical or error.uncaught) and self.job.now - error.seen_at > NEAR_SECONDS:
                 self._resolve(error, "The job ran on until it was stopped.")
 
-    def _take_clean_exit(self) -> None:
+    def _take_clean_exit(self, logged: Finding | None) -> None:
+        """`logged` is the line that reports the exit. A shell exits with 0 whatever became of the trainer in it."""
         for error in list(self._pending.values()):
-            if not (error.critical or error.may_end_cleanly):
-                self.store.put(error.key, error.incident())  # an unconfirmed one is worth a warning after all
+            if error.critical or error.may_end_cleanly:
+                continue
+            if not error.handled and self._ended_the_trainer(error, logged):
+                self._escalate(error, "The trainer ended with it, although the job's exit code is 0.")
+                continue
+            self._put(error)  # an unconfirmed error is worth a warning after all
+            if error.ended_a_process and not error.handled:
+                del self._pending[error.key]
+                error.outcome = "A process ended with it, and the job exited with code 0."
+                self._put(error)
+            else:
                 self._resolve(error, _EXITED_CLEANLY)
+
+    def _ended_the_trainer(self, error: LoggedError, logged_exit: Finding | None) -> bool:
+        """True if no step followed an error that came before the work was done."""
+        lifecycle = self.job.lifecycle
+        if lifecycle.reached_last_step or error.after_completion:
+            return False
+        if error.ended_a_process:
+            if lifecycle.trainer_exit and not lifecycle.trainer_exit.returncode:
+                return False  # it was another of the script's programs
+            # Where steps cannot be read, their absence means nothing unless the end came soon.
+            return bool(self.job.steps_total) or self._is_near(error, logged_exit or error.latest)
+        return lifecycle.work is Work.REMAINS and error.latest.traceback_origin == "inside"
+
+    def _review_kills(self) -> None:
+        """The kernel's counters are read a moment after a kill, so they can change what it was."""
+        if self._oom_ruled_out != self.job.oom_ruled_out:
+            self._oom_ruled_out = self.job.oom_ruled_out
+            for error in self._pending.values():
+                if error.only_sigkill:
+                    self._update_incident(error)
 
     def _end_log(self) -> None:
         self._judge_held()
@@ -169,7 +210,7 @@ class LogErrorDetector(Detector):
         finding, step, lifecycle = message
         if finding.fatality != "handled":
             if _is_shutdown_noise(finding, lifecycle):
-                self._add(replace(finding, fatality="handled"), step, "It came after the work was complete.")
+                self._add(replace(finding, fatality="handled"), step, lifecycle, "It came after the work was complete.")
                 return
             self._reconsider_earlier_errors(finding)
             others = (error for error in self._unhandled() if error.key != key_of(finding))
@@ -177,7 +218,7 @@ class LogErrorDetector(Detector):
             role = causes.role_of(finding, earlier, told_to_stop=lifecycle.stop_signal is not None)
             finding = replace(finding, role=role)
         if not causes.adds_nothing(finding, [error.kind for error in self._unhandled()], self.job.incidents):
-            self._add(finding, step, _FIRST_OUTCOMES[finding.fatality] if finding.source else "")
+            self._add(finding, step, lifecycle, _FIRST_OUTCOMES[finding.fatality] if finding.source else "")
         if finding.fatality == "fatal":
             ending = "failed" if finding.exit_code is None else "ended"
             self._escalate_pending(f"The job {ending} without another step.")
@@ -244,7 +285,7 @@ class LogErrorDetector(Detector):
         """The pending errors that are critical, or may yet be."""
         return [error for error in self._pending.values() if not error.handled]
 
-    def _add(self, finding: Finding, step: int | None, outcome: str) -> None:
+    def _add(self, finding: Finding, step: int | None, lifecycle: Lifecycle, outcome: str) -> None:
         key = key_of(finding)
         error = self._pending.get(key)
         if error is None:
@@ -256,6 +297,7 @@ class LogErrorDetector(Detector):
                 self.store.retire(key)
                 error = self._errors[key] = LoggedError(finding, step)
         error.add(finding, self.job.now)
+        error.after_completion = lifecycle.announced_completion
         if not error.ended_a_log and (finding.fatality == "fatal" or not error.critical):
             error.outcome = outcome
         self._open(error)
@@ -279,17 +321,27 @@ class LogErrorDetector(Detector):
             self._update_incident(error)
         else:
             error.resolved = False
-            self.store.put(error.key, error.incident())
+            self._put(error)
 
     def _resolve(self, error: LoggedError, outcome: str) -> None:
         del self._pending[error.key]
-        if not error.ended_a_log:
+        if error.ended_a_log:
+            return
+        if error.lasting:
+            error.critical, error.notify = False, True
+            error.outcome = "The job went on, but nothing shows that a later save worked."
+        else:
             error.resolved, error.outcome = True, outcome
-            self._update_incident(error)
+        self._update_incident(error)
+
+    def _put(self, error: LoggedError) -> None:
+        incident = error.incident()
+        is_wrong_guess = error.only_sigkill and self._oom_ruled_out and incident.kind is Kind.HOST_OOM
+        self.store.put(error.key, not_for_memory(incident) if is_wrong_guess else incident)
 
     def _update_incident(self, error: LoggedError) -> None:
         if self.store.get(error.key):
-            self.store.put(error.key, error.incident())
+            self._put(error)
 
     def _forget(self, key: str) -> None:
         self._errors.pop(key, None)
@@ -309,6 +361,6 @@ def _is_shutdown_noise(finding: Finding, lifecycle: Lifecycle) -> bool:
     lost_a_helper = origin is None and kind is Kind.EXCEPTION and role is Role.CONSEQUENCE
     in_other_thread = origin == "other_thread" and (kind is Kind.EXCEPTION or role is not Role.CAUSE)
     if lost_a_helper or in_other_thread:
-        return lifecycle.finished_work
+        return lifecycle.may_have_finished
     own_failure = origin in ("top", "inside") and role is Role.CAUSE and kind is not Kind.COLLECTIVE_FAILURE
     return lifecycle.announced_completion and not own_failure

@@ -43,6 +43,12 @@ class LoggedError:
         """All its messages were warnings, or the job said that it dealt with the error."""
         self.ended_a_log = False
         """A saved log ended in this error, so progress in another log cannot resolve it."""
+        self.after_completion = False
+        """The job had said that its work was done before the latest message."""
+        self.lasting = False
+        self.only_sigkill = True
+        self.notify = False
+        """The job went on, but what failed has not been seen to work since."""
         self.outcome = ""
         """What became of the error, which completes the incident's reason."""
         self.seen_at = 0.0
@@ -62,6 +68,7 @@ class LoggedError:
         error = cls(first, incident.step)
         error.add(first, 0)
         error.key, error.resolved = incident.key, incident.resolved
+        error.lasting = error.notify = bool(incident.notify)
         return error
 
     @property
@@ -82,6 +89,10 @@ class LoggedError:
     def uncaught(self) -> bool:
         """The traceback starts at the program's top level."""
         return self.latest.traceback_origin == "top"
+
+    @property
+    def ended_a_process(self) -> bool:
+        return self.uncaught or bool(self.latest.exit_code)
 
     @property
     def may_end_cleanly(self) -> bool:
@@ -116,6 +127,8 @@ class LoggedError:
         self.latest, self.seen_at = finding, now
         self.steps_since, self._bar_may_redraw = 0, True
         self._repeats_since_progress += 1
+        self.lasting |= finding.lasting
+        self.only_sigkill &= finding.only_sigkill
         if finding.fatality != "handled":
             self.handled = False
         if finding.fatality == "fatal":
@@ -186,6 +199,7 @@ class LoggedError:
             count=self._flood_count or (1 if only_triggered else self._counts[self.main.rule]),
             step=self.step,
             rank=self._rank,
+            notify=self.notify or None,
             evidence=(*worded.evidence, *supporting),
         )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sidecar.model import Kind, Role
 from sidecar.observations import SIGNAL_BASE
 
+TIMED_OUT = 124
 _WINDOWS_CODES = 2**32
 
 _CRASH_ADVICE = (
@@ -98,6 +99,9 @@ def decode_exit(status: str) -> Ending | None:
     if windows := _WINDOWS.get(code % _WINDOWS_CODES):
         kind, meaning, advice = windows
         return Ending(code, kind, f"ended with code 0x{code % _WINDOWS_CODES:X} ({meaning})", advice)
+    if code == TIMED_OUT:
+        advice = "Raise the limit given to `timeout`, or resume from the last checkpoint."
+        return Ending(code, Kind.TERMINATED, f"exited with code {code} (the time limit of `timeout` ran out)", advice)
     if shell := SHELL_CODES.get(code):
         meaning, advice = shell
         return Ending(code, Kind.EXIT_ERROR, f"exited with code {code} ({meaning})", advice)

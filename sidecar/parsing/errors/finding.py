@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sidecar.model import WARNING_ONLY_KINDS, Evidence, Incident, Kind, Role, Severity
+from sidecar.observations import KILLED
 from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Fatality, Finding
 from sidecar.parsing.errors.exit_codes import decode_exit
 from sidecar.parsing.errors.frames import PrintedFrame
@@ -120,6 +121,8 @@ def from_rule(rule: Rule, spans: dict[str, tuple[int, int]], line: LogLine, *, o
         explains=rule.explains,
         counted=bool(rule.each),
         exit_code=exit_code,
+        only_sigkill=rule.only_sigkill or exit_code == KILLED,
+        lasting=rule.lasting or kind is Kind.DISK_FULL,
         summary=rule.summary,
         reason=rule.reason,
         advice=advice,
