@@ -9,6 +9,7 @@ import sys
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from sidecar import __version__
 from sidecar.model import UserError
@@ -32,6 +33,35 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF)
 RelayArguments = dict[str, Any]
 
 
+class _TextOnlyCommand(TyperCommand):
+    """For `watch` and `attach`, whose values are text that settings.py converts and checks."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _skip_conversion(parameter)
+        return super().parse_args(ctx, args)
+
+
+class _TextOnlyGroup(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _skip_conversion(parameter)
+        return super().parse_args(ctx, args)
+
+
+def _skip_conversion(parameter: Any) -> None:
+    """Typer imports pydantic to convert even text and absent values, which nearly doubles a job's wait."""
+    convert = parameter.process_value
+
+    def process_value(context: Any, value: Any) -> Any:
+        if value is None and not parameter.required:
+            return () if parameter.multiple else None
+        is_text = isinstance(value, str) or (isinstance(value, list | tuple) and len(value) > 0)
+        return value if is_text and not parameter.callback else convert(context, value)
+
+    parameter.process_value = process_value
+
+
 def run_command(words: list[str], *, in_sidecar_container: bool = False) -> int | RelayArguments:
     """Returns the exit status, or -N to die of signal N. For a valid `watch`, returns how to start the job."""
     _prepare_streams()
@@ -53,6 +83,7 @@ def run_command(words: list[str], *, in_sidecar_container: bool = False) -> int 
 def _run(words: list[str], in_sidecar_container: bool) -> int | RelayArguments:
     results: list[RelayArguments | None] = []
     app = typer.Typer(
+        cls=_TextOnlyGroup,
         callback=_top_level,
         result_callback=lambda result, **_: results.append(result),
         no_args_is_help=True,
@@ -69,7 +100,8 @@ def _run(words: list[str], in_sidecar_container: bool) -> int | RelayArguments:
             "ignore_unknown_options": in_sidecar_container,
             "allow_extra_args": in_sidecar_container,
         }
-        app.command(name, context_settings=context_settings)(command)
+        command_class = _TextOnlyCommand if name in ("watch", "attach") else None
+        app.command(name, cls=command_class, context_settings=context_settings)(command)
     try:
         app(words, prog_name="sidecar", obj=in_sidecar_container)
     except UserError as error:

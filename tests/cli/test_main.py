@@ -84,3 +84,12 @@ def test_if_the_tool_cannot_start_the_job_runs_after_one_warning(lab, module, fa
     process = lab.start([*broken(module, fault), "watch", "--name", "x", "--", *job], **pipes)
     warning = f"sidecar: warning: cannot start ({reason}). The job runs unwatched.\n"
     assert (*process.communicate(), process.returncode) == ("trained\n", warning, 3)
+
+
+def test_a_job_waits_for_no_library_that_its_start_does_not_need(lab):
+    words = ["watch", "--listen", "off", "--label", "a=b", "--pty", "--", "true"]
+    command = [sys.executable, "-X", "importtime", "-m", "sidecar", *words]
+    _, imports = lab.start(command, stderr=subprocess.PIPE, text=True).communicate()
+    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"pydantic", "rich", "numpy", "hyperscan", "re2", "apprise", "sidecar.engine"}
