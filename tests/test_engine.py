@@ -10,7 +10,7 @@ from sidecar.incidents.store import MAX_INCIDENTS
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import LogChunk, LogGap
 from sidecar.observations.hardware import OomKills
-from sidecar.parsing.errors.signatures import FailureReader
+from sidecar.parsing.errors.reader import FailureReader
 from tests.live import FIXTURES
 from tests.replay import Replay, scan
 

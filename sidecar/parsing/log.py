@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from sidecar.observations import Observation
-from sidecar.parsing.errors.signatures import FailureReader, Signatures
+from sidecar.parsing.errors.reader import FailureReader
+from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.splitter import LineSplitter
 from sidecar.parsing.progress.reader import ProgressReader
 

@@ -126,7 +126,7 @@ class LoggedError:
             self._rank = finding.rank
         self.latest, self.seen_at = finding, now
         self.steps_since, self._bar_may_redraw = 0, True
-        self._repeats_since_progress += 1
+        self._repeats_since_progress += finding.count
         self.lasting |= finding.lasting
         self.only_sigkill &= finding.only_sigkill
         if finding.fatality != "handled":

@@ -4,7 +4,7 @@ from sidecar.model import Evidence
 
 
 def count_lines(data: bytes) -> int:
-    """Twice as fast as `count`, which goes byte by byte where `replace` leaps from one newline to the next."""
+    """Every byte of a log passes here twice, and `replace` finds newlines more than twice as fast as `count`."""
     return len(data) - len(data.replace(b"\n", b""))
 
 

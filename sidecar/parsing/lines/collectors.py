@@ -72,6 +72,7 @@ class Unwrapper:
                 if undecided or self._unwrap:
                     return data[:start], data[start:]
             self._mid_line = not end
-            self._lines_left -= bool(end)
+            if end:
+                self._lines_left -= 1
             start = end or len(data)
         return data, b""

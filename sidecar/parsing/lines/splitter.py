@@ -6,7 +6,8 @@ from collections.abc import Callable
 from sidecar.observations.errors import MASK
 from sidecar.parsing.lines.block import Block, count_lines
 from sidecar.parsing.lines.collectors import Unwrapper
-from sidecar.parsing.lines.encoding import Utf8Transcoder, repair_lines
+from sidecar.parsing.lines.encoding import Utf8Transcoder
+from sidecar.parsing.lines.own_lines import OwnLineRemover
 
 MAX_LINE_BYTES = 16384
 CUT_LINE_BYTES = MAX_LINE_BYTES * 7 // 8
@@ -17,10 +18,7 @@ _TO_FIRST_COLUMN = re.compile(rb"\x1b\[[01]?G")
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\r\n]*(?:\x07|\x1b\\)|[()][0-B]|[78=>M])?")
 _REWIND = re.compile(rb"\x08{8,}")  # how Keras redraws its bar
 _RETURNS = re.compile(rb"\r\r+")
-_RETURN_AND_NEWLINE = re.compile(rb"\r\n")  # twice as fast as `bytes.replace`
 _LINE_WITH_BACKSPACE = re.compile(rb"(?<![^\r\n])[^\r\n\x08]*\x08[^\r\n]*")
-# Our notices quote the job's errors and end up in its log. `sidecar: NAME: reason` is the job failing to start.
-_OUR_WORDS = re.compile(rb"(?<![^\s:])sidecar: (?:warning|(?!\S+: ))[^\r\n]*")
 
 
 class LineSplitter:
@@ -33,6 +31,7 @@ class LineSplitter:
         self._source, self._mask = source, mask
         self._transcoder = Utf8Transcoder()
         self._unwrapper = Unwrapper()
+        self._own_lines = OwnLineRemover()
         self._pending = b""
         self._after_return = False
         self._line = 1
@@ -43,7 +42,8 @@ class LineSplitter:
 
     def flush(self) -> Block | None:
         """The last line, though it never ended."""
-        rest, self._pending = self._pending + self._unwrapper.flush(), b""
+        last_bytes = self._unwrapper.feed(self._transcoder.feed(b"", final=True)) + self._unwrapper.flush()
+        rest, self._pending = self._pending + last_bytes, b""
         return self._split(rest if rest.endswith(b"\n") else rest + b"\r") if rest else None
 
     def flush_redraw(self) -> Block | None:
@@ -75,11 +75,8 @@ class LineSplitter:
     def _clean(self, lines: bytes) -> bytes:
         if b"\x1b" in lines:
             lines = _ESCAPE.sub(b"", _TO_FIRST_COLUMN.sub(b"\r", lines))
-        lines = repair_lines(lines)
         if b"\x08" in lines:
             lines = _LINE_WITH_BACKSPACE.sub(_overtyped, lines)
-        if lines.rfind(b"sidecar: ") >= 0:  # backwards, the search keys on the "s" and not on every space
-            lines = _OUR_WORDS.sub(b"", lines)
         if self._after_return:
             # A run of carriage returns and the newline after it end one line, also across blocks.
             lines = lines.lstrip(b"\r")
@@ -87,10 +84,10 @@ class LineSplitter:
                 lines, self._after_return = lines[1:], False
                 self._line += 1
         if b"\r" in lines:
-            lines = _RETURN_AND_NEWLINE.sub(b"\n", _RETURNS.sub(b"\r", lines))
+            lines = _RETURNS.sub(b"\r", lines).replace(b"\r\n", b"\n")
         if lines:
             self._after_return = lines.endswith(b"\r")
-        return lines
+        return self._own_lines.remove(lines)
 
 
 def _last_line_end(data: bytes, start: int, end: int) -> int:
@@ -118,7 +115,7 @@ def _place_to_cut(line: bytes, mask: Callable[[str], str]) -> int:
         return mask(line[start:end].decode("ascii", "replace"))
 
     for limit in range(len(line) - _CUT_STEP_BYTES, CUT_LINE_BYTES, -_CUT_STEP_BYTES):
-        cut = line.rfind(b" ", limit - _CUT_STEP_BYTES, limit) + 1 or limit
+        cut = line.rfind(b" ", limit - _CUT_STEP_BYTES, limit) + 1 or _start_of_character(line, limit)
         start, end = cut - 2 * _CUT_STEP_BYTES, cut + _CUT_STEP_BYTES
         uncut = masked(start, end)
         if MASK not in uncut or uncut == masked(start, cut) + masked(cut, end):
@@ -126,12 +123,19 @@ def _place_to_cut(line: bytes, mask: Callable[[str], str]) -> int:
     return cut
 
 
+def _start_of_character(data: bytes, at: int) -> int:
+    while 0x80 <= data[at] < 0xC0:  # the later bytes of a character in UTF-8
+        at -= 1
+    return at
+
+
 def _overtyped(match: re.Match[bytes]) -> bytes:
     """The line as a terminal would show it."""
     shown: list[str] = []
     column = 0
     for index, text in enumerate(match[0].decode().split("\b")):
-        column = max(0, column - bool(index))
+        if index and column:
+            column -= 1
         shown[column : column + len(text)] = text
         column += len(text)
     return "".join(shown).encode()

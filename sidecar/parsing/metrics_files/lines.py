@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from sidecar.parsing.lines.encoding import Utf8Transcoder, repair_lines
+from sidecar.parsing.lines.encoding import Utf8Transcoder
 from sidecar.parsing.metrics_files.reader import Row, RowReader
 
 MAX_LINE_BYTES = 1 << 20
@@ -47,5 +47,5 @@ class LineReader(RowReader):
         if overlong:
             self._skip(f"line {self._number}")
             return ()
-        text = repair_lines(line).decode(errors="replace").strip("\0\x1a\ufeff")
+        text = line.decode(errors="replace").strip("\0\x1a\ufeff")
         return self._rows(text, self._number, complete=complete)

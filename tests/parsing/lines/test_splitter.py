@@ -36,7 +36,8 @@ def texts(*chunks):
         (b"loss 0.5\b\b\bnan\n", ["loss nan"]),
         (b"1/9 - loss: nan" + b"\b" * 15 + b"2/9 - loss: 0.5\n", ["1/9 - loss: nan", "2/9 - loss: 0.5"]),
         (b"\xe9loss \xff\n", ["\ufffdloss \ufffd"]),
-        ("段错误\n".encode("gbk") + "已杀死\n".encode(), ["段错误", "已杀死"]),
+        (b"\xb6\xff\n" + "已杀死\n".encode(), ["\ufffd\ufffd", "已杀死"]),
+        (b"a", ["a"]),
         ("é\r\nb".encode("utf-16"), ["é", "b"]),
         (b"\xfe\xff" + "é\n".encode("utf-16-be"), ["é"]),
         ("a\n".encode("utf-8-sig"), ["a"]),
@@ -70,6 +71,10 @@ def test_a_line_that_never_ends_is_cut_between_words_and_nothing_is_lost():
     assert "".join(lines) == "loss=0.25 " * 10_000
 
 
+def test_an_overlong_line_is_not_cut_inside_a_character():
+    assert "".join(texts(("a" + "段" * 20_000).encode())) == "a" + "段" * 20_000
+
+
 def test_only_a_progress_bar_is_read_before_its_end():
     bar, sentence = LineSplitter("log"), LineSplitter("log")
     bar.feed(b"\r 5/9 loss=nan")
@@ -80,6 +85,7 @@ def test_only_a_progress_bar_is_read_before_its_end():
 
 PIECES = [b"\r", b"\n", b"\r\n", b"\b", b"\b" * 9, b"\0", b"\x1b[0m", b"\x1b[G", b"loss ", "段█".encode(), b"\xb6\xce"]
 PIECES += [b"x" * 9000, f"{STAMP} ".encode(), f"{STAMP} stdout P ".encode(), b'{"log":"a\\n"}\n', b"\xff\xfe"]
+PIECES += [b"sidecar: CRITICAL hang: a\n", b"sidecar: Look.\n", b"sidecar: a FAILED", b" " * 9]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map(b"".join), st.data())

@@ -1,0 +1,78 @@
+"""Finds the tracebacks of a block that say the same, so that a flood of them can be counted without being read."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import re2
+
+from sidecar.rules.schema import Rule
+
+MAX_STRETCH_BYTES = 65536
+_RE2_MEMORY_BYTES = 32 << 20
+
+# Each begins with plain text, which is searched for far faster than an alternation.
+_OPENINGS = [
+    re.compile(pattern)
+    for pattern in (
+        rb"Traceback \(most recent(?<!Original Traceback \(most recent)",
+        rb"Exception (?:ignored|in thread) ",
+        rb"exception was never retrieved",
+        rb"--- Logging error",
+    )
+]
+_CHAIN_LINKS = (b"During handling of", b"was the direct cause of", b"terminated with the following", b"RemoteTraceback")
+_DIGITS = b"0123456789"
+_NAMES_AND_NUMBERS = re.compile(rb"'[^'\n]*+'|\b[A-Za-z_]*+\d\w*+")
+
+
+class Stretch(NamedTuple):
+    """A traceback with its chain, and the lines up to the next one."""
+
+    start: int
+    end: int
+    gist: Hashable
+    """Equal for stretches that hold the same errors. None if the stretch is too long to compare."""
+
+
+class RepeatFinder:
+    """Two stretches have one gist if they differ only in numbers and quoted names, and the same rules match both.
+
+    The second condition keeps `status 503` apart from `status 404` if a rule tells the two apart.
+    """
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        options = re2.Options()
+        options.never_nl, options.max_mem = True, _RE2_MEMORY_BYTES
+        self._patterns = re2.Set.SearchSet(options)
+        for pattern in {pattern for rule in rules for pattern in (*rule.patterns, rule.unless, rule.within) if pattern}:
+            self._patterns.Add(f"(?m){pattern}")
+        self._patterns.Compile()
+
+    def stretches(self, data: bytes, start: int) -> Iterator[Stretch]:
+        """Covers all of `data` from `start` on, which is the start of a line."""
+        wordings: dict[bytes, bytes] = {}
+        for end in _stretch_ends(data, start):
+            gist = None
+            if end - start <= MAX_STRETCH_BYTES:
+                text = data[start:end]
+                without_digits = text.translate(None, _DIGITS)  # far cheaper than the pattern, and often enough
+                if without_digits not in wordings:
+                    wordings[without_digits] = _NAMES_AND_NUMBERS.sub(b"", text)
+                gist = wordings[without_digits], frozenset(self._patterns.Match(text) or ())
+            yield Stretch(start, end, gist)
+            start = end
+
+
+def _stretch_ends(data: bytes, start: int) -> Iterator[int]:
+    """An opening ends the stretch before it, unless that has no stack yet or announces more of its chain."""
+    openings = sorted(found.start() for pattern in _OPENINGS for found in pattern.finditer(data, start))
+    for opening in openings:
+        line_start = data.rfind(b"\n", start, opening) + 1
+        if line_start > start:
+            since_last = data[start:line_start]
+            has_stack = b"File " in since_last or b".py" in since_last
+            if has_stack and not any(link in since_last for link in _CHAIN_LINKS):
+                yield line_start
+            start = line_start
+    yield len(data)
