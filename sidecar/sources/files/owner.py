@@ -258,7 +258,9 @@ class OwnerCheck:
 
 
 def _shared_with(other: NearbyProcess) -> OwnerVerdict:
-    program = " ".join(os.path.basename(word) for word in other.command[:2])
+    # Any argument but a script could be a secret, and another process's secrets are not known to the redactor.
+    scripts = [word for word in other.command[1:2] if word.endswith((".py", ".sh"))]
+    program = " ".join(os.path.basename(word) for word in [*other.command[:1], *scripts])
     return OwnerVerdict(
         False, f"process {other.pid} ({program[:60]}) could be writing it too", written_by_other=other.wrote_at > 0
     )

@@ -3,7 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.model import Kind
+from sidecar.parsing.errors.choice import is_searched_for
+from sidecar.parsing.errors.reader import FailureReader
 from sidecar.parsing.errors.signatures import Signatures
+from sidecar.parsing.lines.block import Block
 from sidecar.rules.packs import load_rules
 from tests.replay import scan, signatures
 
@@ -133,3 +136,11 @@ def test_a_traceback_that_the_log_ends_in_is_reported():
 def test_a_crash_is_one_incident_with_its_faulting_frame_and_last_step(trace, frame):
     (crash,) = scan(f"step 19 loss 0.5\n{trace}Segmentation fault (core dumped)\n").incidents
     assert (crash.kind, crash.details["frame"], crash.step, crash.count) == (Kind.SEGFAULT, frame, 19, 1)
+
+
+@pytest.mark.parametrize("explain", [False, True])
+def test_a_line_that_a_benign_rule_sets_aside_is_explained_only_on_request(explain):
+    rule = next(r for r in load_rules().rules if r.role == "benign" and r.means == "nothing" and is_searched_for(r))
+    reader = FailureReader(signatures(), "log", mask=str, explain=explain)
+    found = [(seen.rule, seen.line) for _, seen in reader.read(Block("log", f"{rule.matches[0]}\n".encode()))]
+    assert found == ([(rule.id, 1)] if explain else [])
