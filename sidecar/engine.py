@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -204,6 +205,9 @@ class Engine:
         if self._history:
             self._history.add_block(block)
         findings = self.guard.call("FailureReader", log.failures.read, block) or []
+        if block.own_lines and log.own_verdicts:
+            verdicts = self.guard.call("OwnVerdictReader", log.own_verdicts.read, block) or []
+            findings = sorted(findings + verdicts, key=itemgetter(0))
         readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
         self._judge_parsed(log.in_order(readings, findings))
         if self._history:

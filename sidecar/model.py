@@ -9,6 +9,7 @@ from msgspec import Struct
 
 REPORT_SCHEMA = 1
 LOG_KEY_PREFIX = "log:"
+WATCH_KEY_PREFIX = "watch:"
 
 
 class UserError(Exception):

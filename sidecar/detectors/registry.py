@@ -4,6 +4,7 @@ from sidecar.detectors.base import Detector
 from sidecar.detectors.blindness import BlindnessDetector
 from sidecar.detectors.gpu import GpuDetector
 from sidecar.detectors.log_errors.detector import LogErrorDetector
+from sidecar.detectors.logged_verdict import LoggedVerdictDetector
 from sidecar.detectors.loss_spike import LossSpikeDetector
 from sidecar.detectors.lost_output import LostOutputDetector
 from sidecar.detectors.nan_gradient import NanGradientDetector
@@ -24,5 +25,6 @@ DETECTORS: tuple[type[Detector], ...] = (
     LostOutputDetector,
     GpuDetector,
     LogErrorDetector,
+    LoggedVerdictDetector,
     BlindnessDetector,
 )

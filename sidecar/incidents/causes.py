@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.model import CAUSAL_ORDER, LOG_KEY_PREFIX, STALL_KINDS, Incident, Kind, Report, Role
+from sidecar.model import CAUSAL_ORDER, LOG_KEY_PREFIX, STALL_KINDS, WATCH_KEY_PREFIX, Incident, Kind, Report, Role
 from sidecar.observations import KILLED
 from sidecar.observations.errors import OWN, ROLE_ORDER, VAGUE, Finding, TracebackOrigin
 
@@ -54,14 +54,21 @@ def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Inci
 
 
 def redundant(incidents: Sequence[Incident]) -> list[Incident]:
-    """At a run's end: a bare exit code beside any other failure, and a guess at a kill beside a measured one."""
+    """At a run's end, the incidents that only repeat another.
+
+    These are a bare exit code beside any failure, a guess at a kill beside a measured one, and a verdict of `watch`
+    that the log bears out by itself.
+    """
     return [incident for incident in incidents if _says_less_than(incident, incidents)]
 
 
 def _says_less_than(incident: Incident, incidents: Sequence[Incident]) -> bool:
     others = [other for other in incidents if other.failing and other is not incident]
+    if incident.key.startswith(WATCH_KEY_PREFIX):
+        same_kind = [other for other in incidents if other.kind is incident.kind and other is not incident]
+        return any(other.failing or incident.resolved for other in same_kind)
     if incident.kind is Kind.EXIT_ERROR and incident.key != _GUESSED_KILL_KEY:
-        return bool(others)
+        return any(other.key != f"{WATCH_KEY_PREFIX}{Kind.EXIT_ERROR}" for other in others)
     is_exit_status = incident.key == _GUESSED_KILL_KEY and incident.details.get("exit_code") == KILLED
     return is_exit_status and _has_measured_kill(others)
 

@@ -102,7 +102,7 @@ class LifecycleTracker:
             case Milestone(means="paused") if self._is_past_last_step(observation):
                 self.current = replace(state, printed_since_step=True)
             case LogEnd() if not self._live:  # the next saved log may be another node's
-                self.current = replace(state, announced_completion=False)
+                self.current = replace(state, announced_completion=False, stop_signal=None)
             case SignalSeen(number=number) if number in STOP_SIGNALS and state.stopping_for is None:
                 self.current = replace(state, stop_signal=number)
                 self._signal, self._signalled_at, self._steps_since_signal = number, now, 0
@@ -134,7 +134,8 @@ class LifecycleTracker:
             )
         if state.stop_signal:
             self._steps_since_signal += step.gained
-            if self._steps_since_signal >= IGNORED_AFTER_STEPS and now - self._signalled_at >= IGNORED_AFTER_SECONDS:
+            long_after = not self._live or now - self._signalled_at >= IGNORED_AFTER_SECONDS
+            if self._steps_since_signal >= IGNORED_AFTER_STEPS and long_after:
                 self.current = replace(self.current, stop_signal=None)
 
     def tick(self, now: float) -> None:

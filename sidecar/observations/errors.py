@@ -84,3 +84,14 @@ class Milestone(Observation, frozen=True, kw_only=True):
     source: str
     line: int
     means: Literal["recovered", "completed", "paused"]
+
+
+class LoggedVerdict(Observation, frozen=True, kw_only=True):
+    """What `watch` wrote into the log about a critical incident."""
+
+    kind: Kind
+    evidence: Evidence
+    resolved: bool = False
+    summary: str = ""
+    reason: str = ""
+    advice: str = ""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from sidecar.observations import Observation
+from sidecar.parsing.errors.own_verdicts import OwnVerdictReader
 from sidecar.parsing.errors.reader import FailureReader
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.splitter import LineSplitter
@@ -18,6 +19,7 @@ class LogParser:
     ) -> None:
         self.lines = LineSplitter(source, mask)
         self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
+        self.own_verdicts = None if live else OwnVerdictReader()
         self.progress = ProgressReader(source, signatures.progress_formats, live=live, explain=explain)
 
     @staticmethod

@@ -14,7 +14,7 @@ class Block:
     Each redraw of a progress bar is a line here, but shares its line number with the other redraws.
     """
 
-    __slots__ = ("_counted_lines", "_counted_to", "_numbering", "data", "first_line", "position", "source")
+    __slots__ = ("_counted_lines", "_counted_to", "_numbering", "data", "first_line", "own_lines", "position", "source")
 
     def __init__(self, source: str, data: bytes, first_line: int = 1, position: int = 0) -> None:
         """`data` has a carriage return wherever a line ends and the line number does not change."""
@@ -23,6 +23,8 @@ class Block:
         self.first_line = first_line
         self.position = position
         """Cleaned bytes before this block. `position + offset` does not depend on where chunks were cut."""
+        self.own_lines: list[tuple[int, str]] = []
+        """What we wrote into the log ourselves, with the offset in `data` from which it was taken out."""
         self._numbering = data
         self._counted_to = 0
         self._counted_lines = 0

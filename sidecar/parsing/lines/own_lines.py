@@ -12,8 +12,8 @@ _HEADING = r"(?=.{13}[ ]{2}[^ ])[A-Z][a-z]+(?: [a-z]+){0,2}  "
 _OPENINGS = (
     rf"(?P<notice>CRITICAL|warning|resolved) (?:{_KIND}): ",
     rf"(?P<verdict>[^\r\n]{{1,200}}? (?:(?:is FAILING|FAILED)(?:: (?:{_KIND})|(?= \())"
-    r"|(?:is running|finished) (?:healthy|with warnings)|shows (?:warnings but )?no failure"
-    r"|ended for an unknown reason))(?= \(|[\r\n])",
+    r"|(?:is running|finished) (?:healthy|with warnings|with no failure seen)|shows (?:warnings but )?no failure"
+    r"|ended for an unknown reason))(?= \(|, but no |[\r\n])",
     rf"  (?:{_HEADING}| {{15}})",
     r"\d{4}-\d\d-\d\dT[\d:.]+Z (?:DEBUG|INFO|WARNING|ERROR|CRITICAL) [\w.]+:",
     r"watching [^\r\n]{1,200}; status and metrics at |Stopping the job for \w+: |Could not stop process \d",
@@ -39,23 +39,30 @@ class OwnLineRemover:
         self._latest: re.Match[bytes] | None = None
         """Our latest line, until one of the job's follows it."""
         self._advice_due = self._mid_sentence = False
+        self.removed: list[tuple[int, str]] = []
+        """What the last call took out, each with its offset in the result."""
 
     def remove(self, lines: bytes) -> bytes:
         """`lines` are whole: the last byte is a line break."""
+        self.removed = []
         if not self._latest and _MARGIN not in lines:
             return lines
         lines = b"\n" + lines
         kept: list[bytes] = []
-        at = 0
+        at, length = 0, -1
         while True:
             while more := self._continuation(lines, at):
                 kept.append(more[0][:1])
+                length += 1
+                self.removed.append((length, more[0][1:].decode()))
                 at, self._mid_sentence = more.end(), not more[0].endswith(b".")
             if at < len(lines) - 1:
                 self._latest = None
             if not (ours := _OUR_LINE.search(lines, at)):
                 return b"".join([*kept, lines[at:]])[1:]
             kept.append(lines[at : ours.start()])
+            length += len(kept[-1])
+            self.removed.append((length, ours[0].decode()))
             at, self._mid_sentence = ours.end(), not ours[0].endswith(b".")
             self._latest, self._advice_due = ours, ours["notice"] == b"CRITICAL"
 

@@ -68,6 +68,7 @@ class LineSplitter:
         if not lines:
             return None
         block = Block(self._source, lines, self._line, self._position)
+        block.own_lines = self._own_lines.removed
         self._line += count_lines(lines)
         self._position += len(lines)
         return block
