@@ -5,7 +5,10 @@ from grafana_foundation_sdk.builders import dashboard, stat, statetimeline, tabl
 from grafana import panels, run
 
 RUNS = 'run=~"$run"'
+JOB = "run, job_id, user, namespace"
 NODE = "on (job, instance, run)"
+JOB_COLUMNS = {"run": "Run", "job_id": "Job", "user": "User"}
+JOB_LEGEND = "{{run}} {{job_id}} {{user}}"
 LIVE = f"sidecar:node_live{{{RUNS}}}"
 CAUSES = f"sidecar:run_cause{{{RUNS}}}"
 STATUS = f"(sidecar_run_status{{{RUNS}}} and {NODE} {LIVE})"
@@ -13,11 +16,11 @@ GPUS = f"(sidecar_gpu_info{{{RUNS}}} and {NODE} {LIVE})"
 # A failed job that still runs holds its GPUs on every node, whichever node the cause is on.
 # LIVE is 0, so adding to it gives a value the run's labels.
 HELD_GPUS = (
-    f"sum by (run, namespace) (({LIVE} and on (run, namespace) {CAUSES})"
+    f"sum by ({JOB}) (({LIVE} and on ({JOB}) {CAUSES})"
     f" + {NODE} group_left () count by (job, instance, run) (sidecar_gpu_info))"
 )
 HELD_SINCE = (
-    f"min by (run, namespace) ({LIVE} + {NODE} group_left () max by (job, instance, run)"
+    f"min by ({JOB}) ({LIVE} + {NODE} group_left () max by (job, instance, run)"
     " (sidecar_incident_first_seen_timestamp_seconds and sidecar_root_cause == 1))"
 )
 HELD_GPU_HOURS = f"{HELD_GPUS} * (time() - {HELD_SINCE}) / 3600"
@@ -63,21 +66,21 @@ def _listings() -> list[table.Panel]:
             "One row for each job: the cause and the node where it arose, as in the alert.",
             f"1000 * ({CAUSES} * 0 + ignoring (kind) group_left () last_over_time("
             "sidecar_run_start_timestamp_seconds[2h]))",
-            {"run": "Run", "kind": "Cause", "host": "Node", "run_id": "Run ID", "Value": "Started"},
+            {**JOB_COLUMNS, "kind": "Cause", "host": "Node", "run_id": "Run ID", "Value": "Started"},
             span=16,
         ).override_by_name("Started", panels.column(unit="dateTimeFromNow")),
         panels.listing(
             "Stuck runs",
             "Failed but still holding GPUs.",
             f"sort_desc({HELD_GPU_HOURS})",
-            {"run": "Run", "Value": "GPU hours held"},
+            {**JOB_COLUMNS, "Value": "GPU hours held"},
             span=8,
         ).decimals(1),
         panels.listing(
             "Running now",
             "The worst status among each run's nodes.",
-            f"sort_desc(max by (run, namespace) ({STATUS}))",
-            {"run": "Run", "Value": "Status"},
+            f"sort_desc(max by ({JOB}) ({STATUS}))",
+            {**JOB_COLUMNS, "Value": "Status"},
             span=8,
         ).override_by_name(
             "Status",
@@ -88,25 +91,31 @@ def _listings() -> list[table.Panel]:
             "Each node's own verdict, consequences included.",
             f"sort_desc(1000 * ((last_over_time(sidecar_run_cause_score{{{RUNS}}}[$__range]) > 0) * 0"
             f" + ignoring (kind) group_left () {LAST_SEEN}) > 1000 * (time() - $__range_s))",
-            {"run": "Run", "kind": "Verdict", "host": "Node", "run_id": "Run ID", "Value": "Last seen"},
+            {**JOB_COLUMNS, "kind": "Verdict", "host": "Node", "run_id": "Run ID", "Value": "Last seen"},
             span=16,
         ).override_by_name("Last seen", panels.column(unit="dateTimeFromNow")),
     ]
 
 
 def _history() -> list[statetimeline.Panel | timeseries.Panel]:
-    utilization = f"avg by (run) (sidecar_gpu_utilization_ratio{{{RUNS}}} and {NODE} {LIVE})"
-    quiet = f"min by (run) (time() - sidecar_training_last_progress_timestamp_seconds{{{RUNS}}} and {NODE} {LIVE})"
+    utilization = _by_job("avg", "sidecar_gpu_utilization_ratio")
+    quiet = f"time() - {_by_job('max', 'sidecar_training_last_progress_timestamp_seconds')}"
     return [
-        panels.timeline("Status", f"max by (run) ({STATUS} or {CAUSES} * 0 + 2)", "{{run}}", panels.STATUSES),
+        panels.timeline("Status", f"max by ({JOB}) ({STATUS} or {CAUSES} * 0 + 2)", JOB_LEGEND, panels.STATUSES),
         panels.graph("Failed runs by cause", "none", {"{{kind}}": f"count by (kind) ({CAUSES})"}).min(0).decimals(0),
-        panels.graph("Time without progress", "s", {"{{run}}": quiet}),
-        panels.graph("GPU utilisation", "percentunit", {"{{run}}": utilization}).min(0).max(1),
+        panels.graph("Time without progress", "s", {JOB_LEGEND: quiet}),
+        panels.graph("GPU utilisation", "percentunit", {JOB_LEGEND: utilization}).min(0).max(1),
     ]
 
 
+def _by_job(aggregate: str, metric: str) -> str:
+    """For a metric that does not say which job it is of."""
+    by_node = f"{aggregate} by (job, instance, run) ({metric}{{{RUNS}}})"
+    return f"{aggregate} by ({JOB}) ({LIVE} + {NODE} group_left () {by_node})"
+
+
 def _runs(nodes: str) -> str:
-    return f"count(count by (run, namespace) ({nodes})) or vector(0)"
+    return f"count(count by ({JOB}) ({nodes})) or vector(0)"
 
 
 def _linked(listing: table.Panel) -> table.Panel:

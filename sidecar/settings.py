@@ -71,6 +71,11 @@ def _path(text: str) -> str:
     return os.path.expanduser(_system_text(text))
 
 
+def _folder(text: str) -> str:
+    """Whether the folder can be written shows only later, and is then no reason to hold up the job."""
+    return os.path.abspath(_path(text))
+
+
 def _output_file(text: str) -> str:
     path = Path(_path(text)).absolute()
     existing = next(place for place in (path, *path.parents) if os.path.exists(place))
@@ -199,6 +204,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     listen: Annotated[str | None, Option(
         "HOST:PORT", f"Serve /metrics, /status, /healthz and a page here, or off. Default: {DEFAULT_HOST}:"
         f"{DEFAULT_PORT} or the next free port.", _listen)] = None
+    discovery_dir: Annotated[str | None, Option(
+        "DIR", "Keep a Prometheus file_sd entry there for as long as the run is served.", _folder)] = None
     expose_status: Annotated[bool, _flag(
         "Serve /status and the page, which hold log text, to other users and beyond loopback.")] = False
     report: Annotated[str | None, Option(

@@ -15,6 +15,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Neither the user's configuration file nor the site's has a say in a test.
 os.environ["XDG_CONFIG_HOME"] = os.environ["SIDECAR_SITE_CONFIG"] = os.path.join(os.devnull, "none")
+# Nor has a scheduler, if the tests run in one of its jobs.
+for variable in [
+    name for name in os.environ if name.startswith(("SLURM_JOB", "SLURM_STEP", "SLURM_ARRAY", "PBS_", "LSB_"))
+]:
+    del os.environ[variable]
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 # Rules for training-sidecar. docs/alerting.md explains them, and alerts_test.yml tests them.
 #
-# Every sidecar_run_* series carries run, run_id, host and the user's labels, which thus reach the alerts.
-# (run, run_id, host) is one node's attempt, and (run, namespace) is a job over all its nodes.
+# Every sidecar_run_* series carries run, run_id, host, job_id, user and the user's labels, which thus reach the alerts.
+# (run, run_id, host) is one node's attempt, and (run, job_id, user, namespace) is a job over all its nodes.
 # The rules are one group because each needs the result of those above it, from the same evaluation.
 groups:
   - name: training-sidecar
@@ -30,7 +30,7 @@ groups:
       # When the job's latest failed attempt began. What had ended before then belongs to an earlier attempt.
       - record: sidecar:failed_attempt_start
         expr: |
-          max by (run, namespace) (
+          max by (run, job_id, user, namespace) (
             last_over_time(sidecar_run_start_timestamp_seconds[30m])
             and on (run, run_id, host) sidecar:node_failure
             and on (run, run_id, host) sidecar:node_recent
@@ -39,11 +39,11 @@ groups:
       # One series for each failed job: the cause's kind, with the labels of the node where it arose.
       - record: sidecar:run_cause
         expr: |
-          topk by (run, namespace) (1,
+          topk by (run, job_id, user, namespace) (1,
             sidecar:node_failure
             and on (run, run_id, host) (
               last_over_time(sidecar_run_last_seen_timestamp_seconds[2h])
-              >= on (run, namespace) group_left () sidecar:failed_attempt_start
+              >= on (run, job_id, user, namespace) group_left () sidecar:failed_attempt_start
             )
           )
 

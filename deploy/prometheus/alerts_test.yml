@@ -131,6 +131,26 @@ tests:
           - {labels: '{alertname="TrainingNanLoss", host="a", severity="critical"}', value: 1}
           - {labels: '{alertname="TrainingHang", host="b", severity="critical"}', value: 1}
 
+  - name: array tasks, and two users' jobs of one name, each alert
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_run_last_seen_timestamp_seconds{run="r", run_id="1", host="a", job_id="7_0", user="ada"}', values: 0+60x5}
+      - {series: 'sidecar_run_start_timestamp_seconds{run="r", run_id="1", host="a", job_id="7_0", user="ada"}', values: 0x5}
+      - {series: 'sidecar_run_cause_score{run="r", run_id="1", host="a", job_id="7_0", user="ada", kind="nan_loss"}', values: 24x5}
+      - {series: 'sidecar_run_last_seen_timestamp_seconds{run="r", run_id="2", host="a", job_id="7_1", user="ada"}', values: 0+60x5}
+      - {series: 'sidecar_run_start_timestamp_seconds{run="r", run_id="2", host="a", job_id="7_1", user="ada"}', values: 0x5}
+      - {series: 'sidecar_run_cause_score{run="r", run_id="2", host="a", job_id="7_1", user="ada", kind="hang"}', values: 1.5x5}
+      - {series: 'sidecar_run_last_seen_timestamp_seconds{run="r", run_id="3", host="a", job_id="7_1", user="bob"}', values: 0+60x5}
+      - {series: 'sidecar_run_start_timestamp_seconds{run="r", run_id="3", host="a", job_id="7_1", user="bob"}', values: 0x5}
+      - {series: 'sidecar_run_cause_score{run="r", run_id="3", host="a", job_id="7_1", user="bob", kind="segfault"}', values: 15x5}
+    promql_expr_test:
+      - eval_time: 5m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="TrainingNanLoss", host="a", severity="critical"}', value: 1}
+          - {labels: '{alertname="TrainingHang", host="a", severity="critical"}', value: 1}
+          - {labels: '{alertname="TrainingSegfault", host="a", severity="critical"}', value: 1}
+
   - name: a termination pages nobody, nor does the peer that it cut off
     interval: 1m
     input_series:

@@ -52,6 +52,7 @@ def attach(settings: Settings, mistakes: Sequence[str]) -> NoReturn:
     monitor.await_delivery(monitor.conclude())
     if settings.stay:
         told_to_end.wait()
+    monitor.close()
     os._exit(0)  # a thread may be stuck in a driver or on a dead disk
 
 

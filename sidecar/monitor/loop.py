@@ -68,7 +68,7 @@ class Monitor:
         self._clock = Clock()
         self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
         self._engine_lock = threading.RLock()
-        identity = Identity(plan.name, plan.run_id, socket.gethostname(), dict(settings.label))
+        identity = Identity(plan.name, plan.run_id, socket.gethostname(), plan.labels)
         signatures = load_signatures(settings.rule_paths)
         self.engine = Engine(
             identity,
@@ -128,6 +128,9 @@ class Monitor:
 
     def await_delivery(self, report: Report) -> None:
         self._publisher.deliver(self.hurry, failed=report.status == "failed")
+
+    def close(self) -> None:
+        self._publisher.close()
 
     def _take_next(self, timeout: float) -> bool:
         try:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -11,10 +11,9 @@ from msgspec import Struct
 from sidecar.record.archive import new_run_id
 from sidecar.render.style import Style
 from sidecar.settings import Settings
+from sidecar.system import scheduler
 from sidecar.text import from_system
 
-_JOB_NAME_VARIABLES = ("SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME", "TRAINING_JOB_NAME")
-_DEFAULT_JOB_NAMES = frozenset({"bash", "sh", "zsh", "interactive", "wrap", "sbatch", "STDIN"})
 _LAUNCHER_MODULES = ("torch.distributed.", "paddle.distributed.", "accelerate.", "deepspeed.", "pdb", "cProfile")
 _SCRIPT = re.compile(r"[^\s=-][^\s=]*\.(?:py|sh|ipynb|jl|R)")
 
@@ -23,6 +22,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     settings: Settings
     name: str
     run_id: str
+    labels: dict[str, str] = {}
     command: tuple[str, ...] = ()
     style: Style = Style()
 
@@ -36,13 +36,12 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 def make_plan(settings: Settings, command: Sequence[str], style: Style, fallback_name: str = "job") -> Plan:
-    name = settings.name or _scheduler_name(os.environ) or _script_name(command) or fallback_name
-    return Plan(settings=settings, name=from_system(name), run_id=new_run_id(), command=tuple(command), style=style)
-
-
-def _scheduler_name(environment: Mapping[str, str]) -> str | None:
-    names = (environment.get(variable) for variable in _JOB_NAME_VARIABLES)
-    return next((name for name in names if name and name not in _DEFAULT_JOB_NAMES), None)
+    name = from_system(settings.name or scheduler.job_name(os.environ) or _script_name(command) or fallback_name)
+    run_id = new_run_id()
+    job_id = scheduler.job_id(os.environ) or settings.name or run_id
+    labels = {"job_id": from_system(job_id), "user": from_system(scheduler.job_user(os.environ))}
+    labels.update(settings.label)
+    return Plan(settings=settings, name=name, run_id=run_id, labels=labels, command=tuple(command), style=style)
 
 
 def _script_name(command: Sequence[str]) -> str | None:

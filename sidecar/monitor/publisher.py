@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from sidecar import __version__
 from sidecar.guard import Guard
@@ -12,6 +13,7 @@ from sidecar.model import History, Incident, Snapshot
 from sidecar.monitor.log import log_changes, log_verdict, start_log
 from sidecar.monitor.plan import Plan
 from sidecar.outputs.base import Output
+from sidecar.outputs.discovery import DiscoveryEntry
 from sidecar.outputs.notices import Notices
 from sidecar.outputs.record import Record
 from sidecar.outputs.registry import destinations
@@ -59,11 +61,16 @@ class Publisher:
         if restarted:
             for output in self._outputs:
                 guard.call(type(output).__name__, output.resume, first.report)
-        self._server = None
+        self._server = self._discovery = None
         if settings.listen != "off":
             self._server = Server(settings.listen, settings.expose_status, history, first)
             if self._server.url and (settings.listen is None or settings.listen.endswith(":0")):
                 self.remark(f"watching {plan.name}; status and metrics at {self._server.url}")
+            if settings.discovery_dir:
+                self._discovery = DiscoveryEntry(Path(settings.discovery_dir), self._server)
+                self._outputs.append(self._discovery)
+        elif settings.discovery_dir:
+            self.remark("warning: --discovery-dir has no effect with --listen off.")
 
     def remark(self, text: str) -> None:
         self._say(remark(text, self._plan.style))
@@ -106,6 +113,12 @@ class Publisher:
             self.remark(f"Waiting up to {linger:g} s for Prometheus to scrape the failure. Ctrl-C skips that.")
             left = began + linger - time.monotonic()
             _wait_while(lambda: server.scrapers.expected(time.monotonic()) and not hurry.is_set(), left)
+
+    def close(self) -> None:
+        """Called last, when the run is about to be served no more."""
+        if self._discovery:
+            self._discovery.withdraw()
+            _wait_while(self._discovery.pending, HURRIED_DELIVERY_SECONDS)
 
     def _all(self) -> list[Output]:
         return [*self._outputs, self._server] if self._server else self._outputs

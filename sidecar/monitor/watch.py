@@ -72,6 +72,7 @@ def main(fd: int) -> NoReturn:
         link.send(Message.STATUS, str(stopped_status(report)))
     link.send(Message.EXTEND, f"{max(DELIVERY_SECONDS, settings.linger) + 2:.0f}")
     monitor.await_delivery(report)
+    monitor.close()
     link.send(Message.DONE)
     os._exit(0)  # a thread may be stuck in a driver or on a dead disk
 

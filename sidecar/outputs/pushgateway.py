@@ -1,4 +1,4 @@
-"""`--pushgateway`: the metrics, pushed to one group for each run and host."""
+"""`--pushgateway`: the metrics, pushed to one group for each job and host."""
 
 import base64
 
@@ -15,8 +15,9 @@ class Pushgateway(MetricsPush):
 
     def write(self, snapshot: Snapshot) -> None:
         who = identity(snapshot.report)
+        group = {name: who.get(name) for name in ("run", "job_id", "user", "host")}
         # `instance` tells a job's nodes apart, as it does when they are scraped.
-        group = {"run": who.get("run"), "host": who.get("host"), "instance": who.get("host")}
+        group["instance"] = who.get("host")
         path = "".join(f"/{name}@base64/{_encoded(value)}" for name, value in group.items() if value)
         headers = {"Content-Type": CONTENT_TYPE}
         self._endpoint.send(exposition(snapshot), headers, method="PUT", path=f"/metrics/job/sidecar{path}")

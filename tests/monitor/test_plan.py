@@ -19,3 +19,26 @@ from sidecar.settings import Settings
 def test_a_run_is_named_after_the_schedulers_job_or_else_the_script(monkeypatch, command, scheduler, name):
     monkeypatch.setenv("SLURM_JOB_NAME", scheduler)
     assert make_plan(Settings(), command.split(), Style()).name == name
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings", "job_id", "user"),
+    [
+        ("SLURM_JOB_ID=118 SLURM_JOB_USER=ada", Settings(name="big"), "118", "ada"),
+        ("SLURM_JOB_ID=121 SLURM_ARRAY_JOB_ID=118 SLURM_ARRAY_TASK_ID=0", Settings(), "118_0", "me"),
+        ("PBS_JOBID=77[3].head PBS_O_LOGNAME=ada", Settings(), "77[3].head", "ada"),
+        ("LSB_JOBID=77 LSB_JOBINDEX=0 LSFUSER=ada", Settings(), "77", "ada"),
+        ("LSB_JOBID=77 LSB_JOBINDEX=3", Settings(), "77[3]", "me"),
+        ("", Settings(name="big"), "big", "me"),
+        ("SLURM_JOB_ID=118", Settings(label=(("job_id", "mine"), ("user", "team"))), "mine", "team"),
+    ],
+)
+def test_the_jobs_id_and_user_are_the_schedulers_unless_labelled(monkeypatch, variables, settings, job_id, user):
+    for variable in ["LOGNAME=me", *variables.split()]:
+        monkeypatch.setenv(*variable.split("="))
+    assert make_plan(settings, ["true"], Style()).labels == {"job_id": job_id, "user": user}
+
+
+def test_a_run_with_no_name_and_no_scheduler_is_a_job_of_its_own():
+    plan = make_plan(Settings(), ["python", "train.py"], Style())
+    assert plan.labels["job_id"] == plan.run_id

@@ -29,6 +29,15 @@ def test_each_run_and_host_has_its_own_group_in_a_real_pushgateway(lab):
     assert 'sidecar_root_cause{host="b",instance="b",job="sidecar",kind="nan_loss"' in get(f"{real.url}/metrics")
 
 
+def test_namesakes_and_array_tasks_on_one_host_do_not_overwrite_each_other(lab):
+    real, jobs = RealPushgateway(lab), [("7_0", "ada"), ("7_1", "ada"), ("7_1", "bob")]
+    for job_id, user in jobs:
+        story = Story(Pushgateway(real.url), labels={"job_id": job_id, "user": user})
+        story.end()
+        settle(story)
+    assert sorted((group["labels"]["job_id"], group["labels"]["user"]) for group in real.groups()) == jobs
+
+
 def test_a_push_is_made_when_the_verdict_changes_and_otherwise_at_intervals(receiver):
     story, counts = Story(Pushgateway(receiver.url)), []
     for incidents, seconds in (((), REFRESH_SECONDS - 1), ((), 1), ((failure(),), 0), ((failure(count=2),), 0)):

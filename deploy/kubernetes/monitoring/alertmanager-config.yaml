@@ -8,6 +8,8 @@ spec:
     receiver: nobody
     groupBy:
     - run
+    - job_id
+    - user
     - namespace
     - attempt
     groupWait: 30s
@@ -57,6 +59,8 @@ spec:
       value: .+
     equal:
     - run
+    - job_id
+    - user
     - namespace
     - attempt
   - sourceMatch:
@@ -75,6 +79,8 @@ spec:
       value: .+
     equal:
     - run
+    - job_id
+    - user
     - namespace
     - attempt
   - sourceMatch:
@@ -96,6 +102,8 @@ spec:
       value: .+
     equal:
     - run
+    - job_id
+    - user
     - namespace
     - attempt
   - sourceMatch:
@@ -114,6 +122,8 @@ spec:
       value: .+
     equal:
     - run
+    - job_id
+    - user
     - namespace
     - attempt
   receivers:

@@ -1,0 +1,36 @@
+"""What Slurm, PBS or LSF says about the job that we are part of."""
+
+import getpass
+import os
+from collections.abc import Mapping
+
+_NAME_VARIABLES = ("SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME", "TRAINING_JOB_NAME")
+_DEFAULT_NAMES = frozenset({"bash", "sh", "zsh", "interactive", "wrap", "sbatch", "STDIN"})
+_USER_VARIABLES = ("SLURM_JOB_USER", "PBS_O_LOGNAME", "LSFUSER")
+
+
+def job_name(environment: Mapping[str, str]) -> str | None:
+    names = (environment.get(variable) for variable in _NAME_VARIABLES)
+    return next((name for name in names if name and name not in _DEFAULT_NAMES), None)
+
+
+def job_id(environment: Mapping[str, str]) -> str | None:
+    """With its array index, as the scheduler's own commands show it."""
+    if (array := environment.get("SLURM_ARRAY_JOB_ID")) and (index := environment.get("SLURM_ARRAY_TASK_ID")):
+        return f"{array}_{index}"
+    if found := environment.get("SLURM_JOB_ID") or environment.get("PBS_JOBID"):
+        return found
+    if found := environment.get("LSB_JOBID"):
+        index = environment.get("LSB_JOBINDEX")
+        return found if index in (None, "", "0") else f"{found}[{index}]"
+    return None
+
+
+def job_user(environment: Mapping[str, str]) -> str:
+    """Who submitted the job, or else whom we run as."""
+    if user := next(filter(None, map(environment.get, _USER_VARIABLES)), None):
+        return user
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
