@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 import threading
 
@@ -13,6 +14,12 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Under `nohup` or `&` these start out ignored, and so would they in every process that a test starts. A handler that
+# does nothing keeps them harmless to us, and is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 # Neither the user's configuration file nor the site's has a say in a test.
 os.environ["XDG_CONFIG_HOME"] = os.environ["SIDECAR_SITE_CONFIG"] = os.path.join(os.devnull, "none")
 # Nor has a scheduler, if the tests run in one of its jobs.

@@ -126,6 +126,15 @@ class Monitor:
             self._publisher.finish(snapshot)
         return snapshot.report
 
+    def remark(self, text: str) -> None:
+        self._publisher.remark(text)
+
+    def write_report_so_far(self) -> None:
+        """For any thread. `watch` is about to exit while the job goes on, and a script may look for its report."""
+        with self._engine_lock:
+            snapshot = self.engine.snapshot()
+        self._publisher.write_report(snapshot)
+
     def await_delivery(self, report: Report) -> None:
         self._publisher.deliver(self.hurry, failed=report.status == "failed")
 

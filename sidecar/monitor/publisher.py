@@ -17,6 +17,7 @@ from sidecar.outputs.discovery import DiscoveryEntry
 from sidecar.outputs.notices import Notices
 from sidecar.outputs.record import Record
 from sidecar.outputs.registry import destinations
+from sidecar.outputs.report_file import ReportFile
 from sidecar.outputs.server import Server
 from sidecar.record.archive import run_folder
 from sidecar.render.verdict import remark, verdict
@@ -98,6 +99,13 @@ class Publisher:
             self._guard.call(type(output).__name__, output.finish, snapshot)
         _wait_while(self._record.pending, 0.5)
         self._say(verdict(snapshot.report, self._plan.style, in_job_log=True, recorded=not self._record.problem()))
+
+    def write_report(self, snapshot: Snapshot) -> None:
+        """Writes the files that are otherwise written only at the end."""
+        for output in self._outputs:
+            if isinstance(output, ReportFile):
+                self._guard.call(type(output).__name__, output.finish, snapshot)
+                _wait_while(output.pending, HURRIED_DELIVERY_SECONDS)
 
     def deliver(self, hurry: threading.Event, *, failed: bool) -> None:
         """Waits, within bounds, for deliveries and for the last scrape. `hurry` cuts both short."""

@@ -1,4 +1,4 @@
-"""The monitor process of `watch`: the relay's frames in, notices and the exit status out."""
+"""The monitor process of `watch`: the copier's frames in, notices and the exit status out."""
 
 import contextlib
 import errno
@@ -7,9 +7,12 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from sidecar.model import BlindSpot
+from sidecar.monitor.left_running import LeftRunning
 from sidecar.monitor.loop import LAST_READ_SECONDS, Monitor
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.publisher import DELIVERY_SECONDS
@@ -29,12 +32,17 @@ from sidecar.relay.protocol import FrameReader, Message, frame
 from sidecar.sources.registry import watch_sources
 from sidecar.system.process_tree import JobTree
 
+THREAD_STACK_BYTES = 8 << 20
+"""The default follows `ulimit -s`, which some jobs raise to gigabytes."""
+LAST_OUTPUT_SECONDS = 1.2
+"""For the copier's last batch of a trainer whose end it cannot see."""
+
 _STREAMS = {Message.STDOUT: "stdout", Message.STDERR: "stderr", Message.MERGED: "output"}
 _IMPATIENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Link:
-    """Our end of the socket to the relay."""
+    """Our end of the socket to the copier."""
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
@@ -54,6 +62,7 @@ class Link:
 
 
 def main(fd: int) -> NoReturn:
+    threading.stack_size(THREAD_STACK_BYTES)
     link = Link(fd)
     frames = link.frames()
     start = json.loads(next(frames)[1])
@@ -61,7 +70,7 @@ def main(fd: int) -> NoReturn:
     settings, since, restarted = plan.settings, start["started_at"], start["restarts"] > 0
     tree = JobTree(start["pid"])
     monitor = Monitor(plan, tree, since, lambda text: link.send(Message.NOTICE, text), restarted=restarted)
-    threading.Thread(target=_listen, args=(frames, monitor), daemon=True).start()
+    threading.Thread(target=FrameTranslator(link, monitor, tree, plan, start).run, args=[frames], daemon=True).start()
 
     monitor.follow(watch_sources(settings, tree, plan.command, since, restarted=restarted))
 
@@ -77,26 +86,78 @@ def main(fd: int) -> NoReturn:
     os._exit(0)  # a thread may be stuck in a driver or on a dead disk
 
 
-def _listen(frames: Iterator[tuple[Message, bytes]], monitor: Monitor) -> None:
-    exited = False
-    monitor.deliver(SourceStatus(source="output", up=True))
-    for message, payload in frames:
-        if exited:
-            if message is Message.SIGNAL and int(payload) in _IMPATIENT_SIGNALS:
-                monitor.hurry.set()
-        elif message in _STREAMS:
-            monitor.deliver(LogChunk(source=_STREAMS[message], data=payload))
-        elif message is Message.DROPPED:
-            monitor.deliver(LogGap(source="output", dropped_bytes=int(payload)))
-        elif message is Message.BLOCKED:
-            monitor.deliver(OutputBlocked(blocked=payload == b"1"))
-        elif message is Message.WRITE_FAILED and int(payload) in (errno.ENOSPC, errno.EDQUOT):
-            monitor.deliver(OutputDiskFull())
-        elif message is Message.SIGNAL:
-            monitor.deliver(SignalSeen(number=int(payload)))
-        elif message is Message.EXIT:
-            exited = True
+class FrameTranslator:
+    """Turns the copier's frames into observations, in a thread of its own."""
+
+    def __init__(self, link: Link, monitor: Monitor, tree: JobTree, plan: Plan, start: dict[str, Any]) -> None:
+        self._link, self._monitor, self._plan, self._job_pid = link, monitor, plan, start["pid"]
+        started_after_boot = (start["started_tick"] or 0) / os.sysconf("SC_CLK_TCK")
+        self._left_running = LeftRunning(tree, monitor.engine.job, start["wrapper_pid"], started_after_boot)
+        self._blind_spots: list[BlindSpot] = []
+        self._first_has_ended = self._job_has_ended = False
+
+    def run(self, frames: Iterator[tuple[Message, bytes]]) -> None:
+        self._monitor.deliver(SourceStatus(source="output", up=True))
+        for message, payload in frames:
+            if message is Message.SIGNAL and self._first_has_ended:
+                if int(payload) in _IMPATIENT_SIGNALS:
+                    self._monitor.hurry.set()
+            elif not self._job_has_ended:
+                self._translate(message, payload)
+        os._exit(0)  # the copier is gone, and its successor starts a monitor of its own
+
+    def _translate(self, message: Message, payload: bytes) -> None:
+        deliver = self._monitor.deliver
+        match message:
+            case Message.STDOUT | Message.STDERR | Message.MERGED:
+                deliver(LogChunk(source=_STREAMS[message], data=payload))
+            case Message.DROPPED:
+                deliver(LogGap(source="output", dropped_bytes=int(payload)))
+            case Message.BLOCKED:
+                deliver(OutputBlocked(blocked=payload == b"1"))
+            case Message.SIGNAL:
+                deliver(SignalSeen(number=int(payload)))
+            case Message.WRITE_FAILED:
+                self._admit("output_lost", f"Some of the job's output was lost: {os.strerror(int(payload))}.")
+                if int(payload) in (errno.ENOSPC, errno.EDQUOT):
+                    deliver(OutputDiskFull())
+            case Message.FILE_SHARED:
+                text = "Another process writes to the job's output file, which is not analysed while it does."
+                self._admit("output_shared", f"{text} Redirect with >> to share a file.")
+                self._monitor.remark(f"warning: {text}")
+            case Message.WRAPPER_KILLED:
+                self._monitor.remark(
+                    f"warning: `sidecar watch` (pid {int(payload)}) was killed. The job (pid {self._job_pid}) runs on "
+                    f"and is still watched. To stop it: kill {self._job_pid}"
+                )
+            case Message.EXIT if not self._first_has_ended:
+                self._first_has_ended = True
+                threading.Thread(target=self._await_the_end, kwargs=json.loads(payload), daemon=True).start()
+
+    def _admit(self, code: str, text: str) -> None:
+        self._blind_spots.append(BlindSpot(code, text))
+        self._monitor.deliver(SourceStatus(source="output", up=True, blind_spots=tuple(self._blind_spots)))
+
+    def _await_the_end(self, returncode: int | None, cpu_seconds: float) -> None:
+        """The job's first process has ended. Unless it failed, it may have been only a launcher."""
+        try:
+            may_go_on = not returncode and not self._monitor.stopper.busy
+            if may_go_on and (trainer := self._left_running.find_trainer(cpu_seconds)):
+                self._carry_on_with(trainer)
+                self._left_running.wait(self._monitor.hurry.is_set)
+                time.sleep(LAST_OUTPUT_SECONDS)
+                if self._left_running.held_the_trainer():
+                    returncode = None
+        finally:
+            self._job_has_ended = True
             for stream in _STREAMS.values():
-                monitor.deliver(LogEnd(source=stream))
-            monitor.deliver(JobExit.from_returncode(int(payload)))
-    os._exit(0)  # the relay is gone
+                self._monitor.deliver(LogEnd(source=stream))
+            self._monitor.deliver(JobExit(code=None) if returncode is None else JobExit.from_returncode(returncode))
+
+    def _carry_on_with(self, trainer: int) -> None:
+        self._monitor.remark(
+            f"The command has ended, but left pid {trainer} running. That is still watched: sidecar report "
+            f"{self._plan.run_id}"
+        )
+        self._monitor.write_report_so_far()
+        self._link.send(Message.CARRY_ON)

@@ -3,135 +3,64 @@
 It analyses nothing, and does not know whether anyone reads the folder.
 """
 
-import contextlib
-import math
-import os
-import select
 import signal
 import sys
-import threading
-import time
+from collections.abc import Callable
 from typing import NoReturn
 
-from sidecar.captured import Recorder
-from sidecar.relay import descriptors, job
-from sidecar.relay.descriptors import STDERR, STDIN, STDOUT
+from sidecar.relay import job, wrapper
+from sidecar.relay.capture_folder import FolderWriter
+from sidecar.relay.channels import RelayState
+from sidecar.relay.listener import Listener
+from sidecar.relay.protocol import Message
 
 USAGE = "usage: sidecar-capture [--no-env] FOLDER -- COMMAND..."
 WRONG_USAGE = 2
-LARGEST_PIPE_BYTES = 1 << 20
 ENDING_SIGNALS = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
-_IGNORED_BY_PYTHON = frozenset({signal.SIGPIPE, signal.SIGXFSZ})
-_AWAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP} - _IGNORED_BY_PYTHON
 
 
 def main() -> NoReturn:
     match sys.argv[1:]:
         case ["--no-env", folder, "--", *command] if command:
-            run(folder, command, set_env=False)
+            wrapper.run(command, lambda pid: _listener(folder, pid), pty=False, set_env=False)
         case [folder, "--", *command] if command and not folder.startswith("-"):
-            run(folder, command, set_env=True)
-    _say(USAGE)
+            wrapper.run(command, lambda pid: _listener(folder, pid), pty=False, set_env=True)
+    print(USAGE, file=sys.stderr)
     sys.exit(WRONG_USAGE)
 
 
-def run(folder: str, command: list[str], *, set_env: bool) -> NoReturn:
-    descriptors.plug_closed_standard_descriptors()
-    ignored = [number for number in _AWAITED if signal.getsignal(number) == signal.SIG_IGN]
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    out = os.pipe()
-    err = out if os.path.sameopenfile(STDOUT, STDERR) else os.pipe()
-    os.register_at_fork(after_in_child=_lead_a_group)
-    outputs = {STDOUT: out[1], STDERR: err[1]}
-    pid = job.start(command, job.environment(set_env=set_env), outputs, ignored=ignored, blocked=blocked)
-    for end in set(outputs.values()):
-        os.close(end)
-    descriptors.release_inherited()
-
-    recorder = None
+def _listener(folder: str, pid: int) -> Listener:
     try:
-        recorder = Recorder(folder, pid)
+        return FolderListener(FolderWriter(folder, pid))
     except OSError as error:
-        _say(f"sidecar-capture: cannot write to {folder}: {error.strerror}. The job runs, but is not watched.")
-    copier = _Copier({out[0]: STDOUT, err[0]: STDERR}, recorder)
-    returncode = _forward_signals_until_exit(pid, recorder)
-    if recorder:
-        recorder.note(returncode=returncode)
-    copier.finish()
-    job.end_as(returncode)
+        job.warn_unwatched(f"cannot write to {folder}: {error.strerror}")
+        return Listener()
 
 
-def _lead_a_group() -> None:
-    """In the job's process. A signal for its group then misses us, and so cannot arrive twice."""
-    with contextlib.suppress(OSError):
-        ours = os.getpgrp()
-        os.setpgrp()
-        if os.tcgetpgrp(STDIN) == ours:
-            os.tcsetpgrp(STDIN, os.getpid())
+class FolderListener(Listener):
+    def __init__(self, writer: FolderWriter) -> None:
+        self._writer = writer
 
+    def descriptors(self) -> list[int]:
+        return [self._writer.state_file]
 
-def _forward_signals_until_exit(pid: int, recorder: Recorder | None) -> int:
-    while True:
-        number = signal.sigwait(_AWAITED)
-        if number != signal.SIGCHLD:
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-            if recorder and number in ENDING_SIGNALS:
-                recorder.note(signal=number)
-            continue
-        # Any child: as PID 1 we inherit the orphans.
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == pid:
-                return os.waitstatus_to_exitcode(ended[1])
+    def open(self, state: RelayState, notify: Callable[[bytes], None]) -> None:
+        self.finished = state.listener_has_finished
+        self._writer.resume()
 
+    def copy(self, stream: Message, data: bytes) -> None:
+        if not self.finished:
+            self._writer.append(data)
 
-class _Copier:
-    """Has a thread of its own, so that signals are passed on even while nobody takes the output."""
+    def tell(self, message: Message, number: int) -> None:
+        if message is Message.SIGNAL and number in ENDING_SIGNALS and not self.finished:
+            self._writer.note(signal=number)
 
-    def __init__(self, targets: dict[int, int], recorder: Recorder | None) -> None:
-        self._targets, self._recorder = targets, recorder
-        self._buffer = bytearray(LARGEST_PIPE_BYTES)
-        self._job_ended, self._announce_end = os.pipe()
-        self._thread = threading.Thread(target=self._run)
-        self._thread.start()
-
-    def finish(self) -> None:
-        os.close(self._announce_end)
-        self._thread.join()
-
-    def _run(self) -> None:
-        while self._targets and self._job_ended not in self._copy_ready([self._job_ended], None):
-            pass
-        deadline, left = time.monotonic() + job.STRAGGLER_SECONDS, math.inf
-        while self._targets and left > 0:
-            left = max(0, deadline - time.monotonic())
-            self._copy_ready([], left)
-
-    def _copy_ready(self, others: list[int], timeout: float | None) -> list[int]:
-        ready, _, _ = select.select([*self._targets, *others], [], [], timeout)
-        # Standard output first: a step that seemed to follow a traceback would pass for a recovery.
-        for source in [source for source in self._targets if source in ready]:
-            if data := bytes(self._buffer[: os.readv(source, [self._buffer])]):
-                if self._recorder:
-                    self._recorder.append(data)
-                _write_all(self._targets[source], data)
-            else:
-                del self._targets[source]
-        return ready
-
-
-def _write_all(target: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # a log that takes no more is no reason for the job to die
-        while data:
-            try:
-                data = data[os.write(target, data) :]
-            except BlockingIOError:
-                select.select([], [target], [])
-
-
-def _say(text: str) -> None:
-    _write_all(STDERR, os.fsencode(f"{text}\n"))
+    def end_of_job(self, returncode: int | None) -> None:
+        if returncode is not None:
+            self._writer.note(returncode=returncode)
+        self._writer.close()
+        self.finished = True
 
 
 if __name__ == "__main__":

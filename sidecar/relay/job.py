@@ -6,30 +6,47 @@ import os
 import resource
 import shutil
 import signal
-from collections.abc import Iterable, Mapping
+import stat
+from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
-from sidecar.relay.descriptors import STDERR
+from sidecar.relay.linux import STDERR
 
 CANNOT_RUN, NOT_FOUND, BY_SIGNAL = 126, 127, 128
-# Without these, a Python job's last lines are lost when it crashes, and a segfault names no frame.
-HELPFUL_VARIABLES = {b"PYTHONUNBUFFERED": b"1", b"PYTHONFAULTHANDLER": b"1"}
-# For a `tee` of the job's own to pass on its last lines. Orphaned workers may hold the pipe for ever.
-STRAGGLER_SECONDS = 0.25
+PIPES_VARIABLE = b"TRAINING_SIDECAR_PIPES"
+"""The pipes that stand in for files."""
+HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 
-def environment(*, set_env: bool) -> dict[bytes, bytes]:
+def environment() -> dict[bytes, bytes]:
     """The variables that we were started with: `os.environ` also has what Python added, such as LC_CTYPE."""
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-        variables = {name: value for name, equals, value in entries if name and equals}
+        return {name: value for name, equals, value in entries if name and equals}
     except OSError:
-        variables = dict(os.environb)
-    if set_env:
-        for name, value in HELPFUL_VARIABLES.items():
-            variables.setdefault(name, value)
-    return variables
+        return dict(os.environb)
+
+
+def add_python_settings(variables: dict[bytes, bytes], outputs: Mapping[int, int]) -> None:
+    """Without these, a Python job's last lines are lost when it crashes, and a segfault names no frame.
+
+    hook/sitecustomize.py reads the list of pipes, and the final slash that marks a PYTHONPATH that was empty.
+    """
+    variables.setdefault(b"PYTHONFAULTHANDLER", b"1")
+    hook, path = os.fsencode(HOOK_FOLDER), variables.get(b"PYTHONPATH", b"")
+    if b":" not in hook and path.split(b":")[0].rstrip(b"/") != hook:
+        variables[b"PYTHONPATH"] = hook + b":" + path if path else hook + b"/"
+    listed = variables.get(PIPES_VARIABLE, b"").split()  # by a `watch` around this one
+    for users, ours in outputs.items():
+        if stat.S_ISREG(os.fstat(users).st_mode) or _identity(users) in listed:
+            listed.append(_identity(ours))
+            variables[PIPES_VARIABLE] = b" ".join(dict.fromkeys(listed))
+
+
+def _identity(fd: int) -> bytes:
+    status = os.fstat(fd)
+    return b"%d:%d" % (status.st_dev, status.st_ino)
 
 
 def start(
@@ -39,31 +56,46 @@ def start(
     *,
     ignored: Iterable[int],
     blocked: Iterable[int],
-) -> int:
-    """Returns the job's pid. `outputs` maps its descriptors to ours. Call this before any thread is started."""
+) -> tuple[int, Callable[[], None]]:
+    """Returns the job's pid, and the function that lets it begin. `outputs` maps its descriptors to ours."""
+    gate, opener = os.pipe()
+    if pid := os.fork():
+        os.close(gate)
+        return pid, lambda: os.close(opener)
     try:
-        if pid := os.fork():
-            return pid
-    except OSError as error:
-        _complain(command, str(error.strerror))
-        end_as(CANNOT_RUN)
-    code = CANNOT_RUN
-    try:
+        os.close(opener)
+        os.read(gate, 1)
         for target, source in outputs.items():
             os.dup2(source, target)
-        for changed_by_python in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(changed_by_python, signal.SIG_DFL)
-        for number in ignored:
-            signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        code, reason = _execute(command, variables)
-        _complain(command, reason)
+        _become(command, variables, ignored, blocked)
     finally:
-        os._exit(code)
+        os._exit(CANNOT_RUN)
 
 
-def _complain(command: list[str], reason: str) -> None:
-    os.write(STDERR, os.fsencode(f"sidecar: {command[0]}: {reason}\n"))
+def run_unwatched(command: list[str], why: Exception, *, ignored: Iterable[int], blocked: Iterable[int]) -> NoReturn:
+    """Replaces this process with the job, after one line of warning."""
+    warn_unwatched(why)
+    _become(command, environment(), ignored, blocked)
+
+
+def warn_unwatched(why: BaseException | str) -> None:
+    reason = " ".join(str(why).split()) or type(why).__name__
+    with contextlib.suppress(OSError):
+        os.write(STDERR, f"sidecar: warning: the job runs unwatched ({reason}).\n".encode(errors="replace"))
+
+
+def _become(
+    command: list[str], variables: dict[bytes, bytes], ignored: Iterable[int], blocked: Iterable[int]
+) -> NoReturn:
+    for changed_by_python in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(changed_by_python, signal.SIG_DFL)
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    code, reason = _execute(command, variables)
+    with contextlib.suppress(OSError):
+        os.write(STDERR, os.fsencode(f"sidecar: {command[0]}: {reason}\n"))
+    os._exit(code)
 
 
 def _execute(command: list[str], variables: dict[bytes, bytes]) -> tuple[int, str]:

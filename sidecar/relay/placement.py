@@ -29,12 +29,16 @@ class Placement:
         self._waiting_since = 0.0
         self._job_ended = False
 
-    def output(self, data: bytes) -> bytes:
-        """The job's bytes, with the waiting notices at the first line end or redraw among them."""
+    def output(self, data: bytes) -> tuple[bytes, bytes, bytes]:
+        """The job's bytes up to their first line end or redraw, the waiting notices, and the job's other bytes."""
         cut = self._first_gap(data) if self._waiting else None
         if cut is None:
-            return self._remember(data)
-        return self._remember(data[:cut]) + self._place(redraw=False) + self._remember(data[cut:])
+            return self._remember(data), b"", b""
+        return self._remember(data[:cut]), self._place(redraw=False), self._remember(data[cut:])
+
+    def resume_after(self, tail: bytes) -> None:
+        """For a stream that the job writes by itself: `tail` is how the stream ends now."""
+        self._recent[:] = tail
 
     def add(self, notice: bytes, now: float) -> None:
         if not self._waiting:

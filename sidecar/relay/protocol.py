@@ -9,7 +9,8 @@ HEADER = struct.Struct("!BI")
 class Message(IntEnum):
     # From the relay. Numbers are decimal text.
     START = 1
-    """Always first. JSON: {"config": as given to the relay, "pid", "started_at", "restarts": monitors before}."""
+    """Always first. JSON: {"config": as given to the relay, "pid", "wrapper_pid", "started_at", "started_tick",
+    "restarts": monitors before}."""
     STDOUT = 2
     STDERR = 3
     MERGED = 4
@@ -21,9 +22,13 @@ class Message(IntEnum):
     SIGNAL = 7
     """The job was sent this signal. After EXIT it means: stop waiting."""
     EXIT = 8
-    """After the job's last output: its return code, negative for a signal."""
+    """After the job's last output. JSON: {"returncode": negative for a signal or null if unseen, "cpu_seconds"}."""
     WRITE_FAILED = 9
     """The user's stream refused the job's output with this errno, such as ENOSPC. Once for each errno."""
+    WRAPPER_KILLED = 10
+    """The wrapper, with this pid, is dead, and the job runs on."""
+    FILE_SHARED = 11
+    """Another process has begun to write to the file at this descriptor, which is not read while it does."""
 
     # From the monitor.
     NOTICE = 20
@@ -33,6 +38,8 @@ class Message(IntEnum):
     STATUS = 22
     """Exit with this code instead of as the job did."""
     DONE = 23
+    CARRY_ON = 24
+    """After EXIT: a trainer was left running, so the wrapper may exit now, and DONE comes when the trainer ends."""
 
 
 def frame(message: Message, payload: bytes | bytearray = b"") -> bytes:

@@ -1,189 +1,355 @@
-"""Copies one channel to the user and to the monitor, in a thread of its own, so that it alone waits for its reader."""
+"""The copier's work on one channel: relaying a pipe or pseudo-terminal, or following a file that the job writes."""
 
 import contextlib
+import errno
+import math
 import os
 import select
-import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 
-from sidecar.relay import descriptors
-from sidecar.relay.channels import PIPE_BYTES, Channel, destination
-from sidecar.relay.descriptors import STDERR, STDIN, STDOUT, Mailbox
-from sidecar.relay.gathering import Gathering
-from sidecar.relay.outlet import Outlet
-from sidecar.relay.placement import Placement
+from sidecar.relay import linux
+from sidecar.relay.channels import PIPE_BYTES, Channel
+from sidecar.relay.linux import Pipe, Wait
+from sidecar.relay.listener import Listener
+from sidecar.relay.outlet import Outlet, discard
+from sidecar.relay.placement import REMEMBERED_BYTES, Placement
 from sidecar.relay.protocol import Message
-from sidecar.relay.supervisor import Supervisor
+from sidecar.relay.sharing import LateWriters
 
-READ_BYTES = 120 * 1024  # under the size from which malloc maps fresh pages for every read
-MAX_READS_AHEAD = 4
-MAX_QUEUED_STEPS = 1024
-# Waking the monitor costs more than what it does with a line. Its batch goes with the first output that comes this
-# long after the last batch, so at once after a silence...
-BATCH_RIPE_SECONDS = 0.75
-# ...or this long after the last batch, if no more comes.
-BATCH_DUE_SECONDS = 0.85
+BLOCKED_AFTER_SECONDS = 1.0
+TERMINAL_READ_BYTES = 16 * 1024
+# Each write that wakes us costs the job time, so small ones in quick succession are left to pile up.
+SMALL_READ_BYTES = 1024
+BRIEF_PAUSE_SECONDS, LONG_PAUSE_SECONDS = 0.001, 0.025
+# A job that fills its pipe during a pause has to wait. This is half of the smallest pipe.
+BULK_BYTES = 2048
+BULK_REMEMBERED_SECONDS = 10.0
+FOLLOW_SECONDS, BEHIND_SECONDS = 0.25, 0.01
+NOTICE_RETRY_SECONDS = 0.05
+SEARCH_SECONDS = 1.0
+REREAD_BYTES = 4096
+# After the job's end the monitor gets this long to catch up on a file. Then it is given only the last part.
+CATCH_UP_SECONDS, LAST_PART_BYTES = 60.0, 8 << 20
 
 
 class Stream:
-    """Call its methods while holding `turn`."""
-
-    def __init__(
-        self,
-        channel: Channel,
-        monitor: Supervisor,
-        turn: threading.Lock,
-        wake: Callable[[], None],
-        read_before: list["Stream"],
-    ) -> None:
-        self.kind, self._source, job_end, self.terminal = channel
-        os.close(job_end)
-        os.set_blocking(self._source, False)
-        self.outlet = Outlet(destination(self.kind))
-        self._monitor, self._turn, self._wake, self._read_before = monitor, turn, wake, read_before
-        self._placement = Placement(terminal=os.isatty(self.outlet.fd))
-        to_file = not (self.outlet.has_reader or self.terminal)
-        # Errors that were held back would reach the monitor after the steps that followed them.
-        self._gathering = Gathering(patient=to_file and self.kind is not Message.STDERR)
-        # Each step returns bytes for the user, and stays here until they are written.
-        self._steps: deque[Callable[[], bytes | None]] = deque()
-        self._mailbox = Mailbox()
-        self._poller = select.poll()
-        self._is_open = self._is_read = self._is_polled = True
-        self._is_awaited = False
-        self._has_batch, self._batch_sent_at = False, 0.0
-
-    def start(self) -> None:
-        self._poller.register(self._source, select.POLLIN)
-        self._poller.register(self._mailbox.fd, select.POLLIN)
-        if self.outlet.has_reader:
-            self._poller.register(self.outlet.fd, select.POLLERR)
-        threading.Thread(target=self._run, daemon=True).start()
+    def __init__(self, channel: Channel, listener: Listener, earlier: list["Stream"]) -> None:
+        """`earlier` streams are read first: the last step on stdout must come before the traceback on stderr."""
+        self.channel, self._listener, self._earlier = channel, listener, earlier
+        self.due_at = 0.0
+        """When `tick` has something to do."""
+        self.closed_at = math.inf if channel.is_held else 0.0
+        self._placement = Placement(terminal=os.isatty(channel.destination))
 
     def notify(self, notice: bytes) -> None:
-        if len(self._steps) < MAX_QUEUED_STEPS:
-            self._steps.append(lambda: self._placement.add(notice, time.monotonic()))
-            self._mailbox.post()
+        self._placement.add(notice, time.monotonic())
+        self.due_at = 0.0
+
+    def waits(self) -> list[Wait]:
+        return []
+
+    def is_blocked(self, now: float) -> bool:
+        return False
+
+    def read(self) -> None:
+        raise NotImplementedError
+
+    def tick(self, now: float) -> None:
+        raise NotImplementedError
 
     def end_of_job(self) -> None:
-        self._drain()
-        self._steps.append(self._placement.end_of_job)
-        self._mailbox.post()
+        """Marks how much output there is now. A process that goes on writing is not waited for."""
+        raise NotImplementedError
 
-    def is_flushed(self) -> bool:
-        """After a "no", `wake` is called when it is."""
-        self._is_awaited = True
-        return not self._steps
+    def is_copied(self) -> bool:
+        """Whether the listener has the output up to that mark."""
+        raise NotImplementedError
 
-    def is_done(self) -> bool:
-        return self.is_flushed() and not self._is_open
+    def is_delivered(self) -> bool:
+        """Whether the user has the output up to that mark, and all notices."""
+        raise NotImplementedError
 
-    def stop_reading(self) -> None:
-        self._is_read = False
+    def is_needed(self) -> bool:
+        """Whether a process of the job depends on the copier for this stream."""
+        return False
 
-    def leave_to_orphans(self) -> None:
-        """Processes that the job left running keep their file or terminal. A pipe's reader is not kept waiting."""
-        if self._is_open and not self.outlet.has_reader:
-            os.set_blocking(self._source, True)
-            files = [
-                (os.POSIX_SPAWN_DUP2, self._source, STDIN),
-                (os.POSIX_SPAWN_DUP2, self.outlet.fd, STDOUT),
-                (os.POSIX_SPAWN_CLOSE, STDERR),
-            ]
-            with contextlib.suppress(OSError):
-                os.posix_spawnp("cat", ["cat"], os.environ, file_actions=files, setsid=True, setsigmask=())
+    def release_destination(self) -> None:
+        self.channel.release_destination()
 
-    def _run(self) -> None:
-        idle_since = 0.0
-        while True:
-            events = self._poller.poll(self._milliseconds_to_wait())
-            with self._turn:
-                now = time.monotonic()
-                size = 0
-                for fd, _ in events:
-                    size += self._on_event(fd)
-                if self._has_batch and now - self._batch_sent_at >= BATCH_RIPE_SECONDS:
-                    self._has_batch, self._batch_sent_at = False, now
-                    self._monitor.flush()
+
+class RelayedStream(Stream):
+    """Moves output from the source to the stage, looks at it there, and moves it on to the user.
+
+    The source is read only while the stage is empty, so a slow reader holds up the job as it would without us.
+    """
+
+    def __init__(self, channel: Channel, stage: Pipe, listener: Listener, earlier: list[Stream]) -> None:
+        super().__init__(channel, listener, earlier)
+        self._stage, self._scratch = stage, linux.open_pipe(2 * PIPE_BYTES)
+        self._outlet = Outlet(channel.destination, channel.state)
+        self._pieces: deque[tuple[memoryview, bool]] = deque()
+        """What is yet to be written, and whether it is the job's (and so lies in the stage) or a notice."""
+        self._staged = self._taken = self._mark = 0
+        self._at_end = not channel.is_held
+        self._blocked_since = math.inf
+        # Errors that were held back would reach the monitor after the steps that followed them.
+        self._may_pause_long = not (self._outlet.has_reader or channel.terminal or channel.kind is Message.STDERR)
+        self._resume_at = 0.0
+        self._idle_since = self._bulk_at = -math.inf
+        self._room = 0
+        if channel.is_held:
+            self._room = linux.pipe_size(self._scratch.read_end)
+            if size := linux.unread_bytes(stage.read_end):  # left by a copier that was killed
+                written = self._outlet.already_written(linux.peek(stage.read_end, self._scratch, size))
+                self._look_at(size - discard(stage.read_end, written))
+
+    def waits(self) -> list[Wait]:
+        if self._pieces:
+            return [(self._outlet.fd, select.POLLOUT, self._write)]
+        if self._at_end or self._resume_at:
+            return []
+        source = (self.channel.source, select.POLLIN, self._read_in_order)
+        return [source, (self._outlet.fd, select.POLLERR, self._reader_left)] if self._outlet.has_reader else [source]
+
+    def is_blocked(self, now: float) -> bool:
+        return now - self._blocked_since > BLOCKED_AFTER_SECONDS
+
+    def read(self) -> None:
+        if not self._pieces:
+            self._pause_after(self._take())
             self._write()
-            if self._is_polled and (self.outlet.reader_has_left or not (self._is_open and self._is_read)):
-                with self._turn:
-                    self._retire()
-            if self._is_awaited:
-                self._is_awaited = False
-                self._wake()
-            if pause := self._gathering.pause_after(size, now - idle_since, now):
-                time.sleep(pause)
-            idle_since = time.monotonic()
 
-    def _milliseconds_to_wait(self) -> float | None:
-        due = self._placement.due_at()
-        if self._has_batch and (due is None or self._batch_sent_at + BATCH_DUE_SECONDS < due):
-            due = self._batch_sent_at + BATCH_DUE_SECONDS
-        return None if due is None else max(due - time.monotonic(), 0) * 1000
+    def tick(self, now: float) -> None:
+        if now >= self._resume_at:
+            self._resume_at = 0.0
+        self._write()
 
-    def _on_event(self, fd: int) -> int:
-        """Returns how many of the job's bytes it read."""
-        if fd == self._source:
-            # Whichever thread wakes first, the last step on stdout must come before the traceback on stderr.
-            for stream in self._read_before:
-                if len(stream._steps) < MAX_READS_AHEAD and stream._read():
-                    stream._mailbox.post()
-            return self._read()
-        if fd == self._mailbox.fd:
-            self._mailbox.collect()
-        else:
-            self.outlet.reader_has_left = True
-        return 0
+    def end_of_job(self) -> None:
+        limit = self._taken + 2 * PIPE_BYTES
+        while self._taken < limit and self._take():
+            pass
+        self._mark = self._taken + (0 if self._at_end else linux.unread_bytes(self.channel.source))
+        self._placement.end_of_job()
+        self._write()
+        try:
+            self._outlet.check_delayed_writes()
+        except OSError as error:
+            self.channel.state.lost_errno = error.errno or errno.EIO
 
-    def _read(self) -> int:
-        if not (self._is_open and self._is_read):
+    def is_copied(self) -> bool:
+        return self._taken >= self._mark or self._at_end
+
+    def is_delivered(self) -> bool:
+        has_notices = self._placement.due_at() is not None or not all(is_job for _, is_job in self._pieces)
+        return not has_notices and (self._taken - self._staged >= self._mark or not self.channel.is_held)
+
+    def is_needed(self) -> bool:
+        return self.channel.is_held or bool(self._pieces)
+
+    def release_destination(self) -> None:
+        super().release_destination()
+        if self._outlet.fd != self.channel.destination:
+            os.close(self._outlet.fd)
+        self._outlet = Outlet(self.channel.destination, self.channel.state)
+
+    def _read_in_order(self) -> None:
+        for stream in self._earlier:
+            stream.read()
+        self.read()
+
+    def _take(self) -> int:
+        """Moves what has come to the stage, and returns its size."""
+        terminal, source = self.channel.terminal, self.channel.source
+        room = min(self._room - self._staged, TERMINAL_READ_BYTES if terminal else PIPE_BYTES)
+        if self._at_end or room <= 0:
             return 0
         try:
-            data = os.read(self._source, READ_BYTES)
+            size = os.splice(source, self._stage.write_end, room, flags=os.SPLICE_F_NONBLOCK)
         except BlockingIOError:
             return 0
-        except OSError:  # a pseudo-terminal's end of file
-            data = b""
-        if self.terminal:
-            self.terminal.pass_on_modes()
-        if not data:
-            self._is_open = False
-            return 0
-        self._steps.append(partial(self._placement.output, data))
-        self._monitor.copy(self.kind, data)
-        self._has_batch = True
-        return len(data)
+        except OSError as error:  # EIO is a pseudo-terminal's end of file. Linux 5.10 cannot splice from one.
+            size = 0
+            if error.errno == errno.EINVAL:
+                try:
+                    size = os.write(self._stage.write_end, os.read(source, select.PIPE_BUF))
+                except BlockingIOError:
+                    return 0
+                except OSError:
+                    pass
+        if terminal:
+            terminal.pass_on_modes()
+        self._at_end = not size
+        self._look_at(size)
+        return size
 
-    def _drain(self) -> None:
-        """Takes what has been written so far, and does not chase a process that goes on writing."""
-        left = PIPE_BYTES
-        while left > 0 and (size := self._read()):
-            left -= size
+    def _look_at(self, size: int) -> None:
+        """Copies the newest `size` bytes of the stage to the listener, and queues them with any notice that fits."""
+        if not size:
+            return
+        data = linux.peek(self._stage.read_end, self._scratch, self._staged + size)[self._staged :]
+        self._staged += len(data)
+        self._taken += len(data)
+        before, notice, after = self._placement.output(data)
+        for piece, is_job in ((before, True), (notice, False), (after, True)):
+            if piece:
+                self._pieces.append((memoryview(piece), is_job))
+        self._listener.copy(self.channel.kind, data)
 
     def _write(self) -> None:
-        if not self._steps:
-            self.outlet.write(self._placement.overdue(time.monotonic()))
-        while self._steps:
-            self.outlet.write(self._steps[0]() or b"")
-            self.outlet.write(self._placement.overdue(time.monotonic()))
-            self._steps.popleft()
+        while self._pieces or self._queue_overdue_notice():
+            (piece, is_job), reader_has_left = self._pieces[0], False
+            try:
+                size = self._outlet.move(self._stage.read_end, piece) if is_job else self._outlet.write(piece)
+            except BlockingIOError:
+                self._blocked_since = min(self._blocked_since, time.monotonic())
+                self.due_at = math.inf
+                return
+            except OSError as error:  # later output is tried all the same: a full disk may be cleared
+                size = len(piece)
+                if is_job:
+                    discard(self._stage.read_end, size)
+                    self.channel.state.lost_errno = error.errno or errno.EIO
+                reader_has_left = isinstance(error, ConnectionError)
+            self._blocked_since = math.inf
+            if is_job:
+                self._staged -= size
+            self._pieces.popleft()
+            if size < len(piece):
+                self._pieces.appendleft((piece[size:], is_job))
+            if reader_has_left:
+                self._stop_reading()
+        self.due_at = min(self._placement.due_at() or math.inf, self._resume_at or math.inf)
+        if self._at_end and self.channel.is_held:
+            self.channel.state.is_closed, self.closed_at = True, time.monotonic()
+            self.channel.close()
 
-    def _retire(self) -> None:
-        """Stops watching the channel, and closes it unless orphans may need it."""
-        self._is_polled = False
-        self._poller.unregister(self._source)
-        if self.outlet.has_reader:
-            self._poller.unregister(self.outlet.fd)
-        if self.outlet.reader_has_left:  # `| head`: the job's next write fails, as it would have without us
-            self._drain()
-            self._is_open = False
-        if not self._is_open:
-            self.terminal = None
-            os.close(self._source)
-            if self.kind is Message.STDOUT:  # the next program in the pipeline may end
-                self._steps.append(partial(descriptors.release, STDOUT))
-            self._mailbox.post()
+    def _queue_overdue_notice(self) -> bool:
+        if notice := self._placement.overdue(time.monotonic()):
+            self._pieces.append((memoryview(notice), False))
+        return bool(notice)
+
+    def _reader_left(self) -> None:
+        self._stop_reading()
+        self._write()
+
+    def _stop_reading(self) -> None:
+        """After `| head`, the job's next write fails, as it would have without us. The listener gets what has come."""
+        self._take()
+        self._at_end = True
+
+    def _pause_after(self, size: int) -> None:
+        if not size:
+            return
+        now = time.monotonic()
+        waited, pause = now - self._idle_since, 0.0
+        if size >= BULK_BYTES:
+            self._bulk_at = now
+        if self._may_pause_long and now - self._bulk_at > BULK_REMEMBERED_SECONDS:
+            pause = LONG_PAUSE_SECONDS if waited < LONG_PAUSE_SECONDS else 0.0
+        elif size < SMALL_READ_BYTES and waited < BRIEF_PAUSE_SECONDS:
+            pause = BRIEF_PAUSE_SECONDS
+        self._idle_since, self._resume_at = now + pause, now + pause if pause else 0.0
+
+
+class FollowedFile(Stream):
+    """The job writes to the user's file itself, and this reads along.
+
+    We hold the same open file as the job, so we see its position: the bytes before it are the job's, and a process
+    that opens the file later writes beyond it. Notices go through that open file too, so the job writes on after them.
+    """
+
+    def __init__(self, channel: Channel, late_writers: LateWriters, listener: Listener, earlier: list[Stream]) -> None:
+        super().__init__(channel, listener, earlier)
+        self._fd, self._state, self._late_writers = channel.destination, channel.state, late_writers
+        self._notices: deque[tuple[int, int, bytes]] = deque()
+        """Ours, which the listener must not get: the positions between which each lies, and its text."""
+        self._end = self._state.position
+        self._searched_at = -math.inf
+        self._mark, self._ended_at = 0, math.inf
+        self._has_warned = False
+
+    def read(self) -> None:
+        for stream in self._earlier:
+            stream.read()
+        self._find_end()
+        while self._state.position < self._end and not self._listener.is_behind():
+            start, end, notice = self._state.position, min(self._end, self._state.position + PIPE_BYTES), b""
+            if self._notices and self._notices[0][0] <= start:
+                _, end, notice = self._notices.popleft()
+            elif self._notices:
+                end = min(end, self._notices[0][0])
+            data = os.pread(self.channel.source, max(end - start, 0), start).replace(notice, b"", 1)
+            self._state.position = max(start, end)
+            if data:
+                self._listener.copy(self.channel.kind, data)
+
+    def tick(self, now: float) -> None:
+        if now - self._ended_at > CATCH_UP_SECONDS and self._mark - self._state.position > LAST_PART_BYTES:
+            self._listener.tell(Message.DROPPED, self._mark - LAST_PART_BYTES - self._state.position)
+            self._state.position = self._mark - LAST_PART_BYTES
+        with contextlib.suppress(OSError):  # a stale mount, say, of which the job hears by itself
+            if not self._listener.finished:
+                self.read()
+        self._write_notices(now)
+        if self._state.position < self._end and not self._listener.finished:
+            self.due_at = now + BEHIND_SECONDS
+        else:
+            self.due_at = now + (FOLLOW_SECONDS if self._placement.due_at() is None else NOTICE_RETRY_SECONDS)
+
+    def end_of_job(self) -> None:
+        self._placement.end_of_job()
+        self._ended_at, self._searched_at = time.monotonic(), -math.inf
+        self.tick(self._ended_at)
+        self._mark = self._end
+
+    def is_copied(self) -> bool:
+        return self._state.position >= min(self._mark, self._end) or self._listener.finished
+
+    def is_delivered(self) -> bool:
+        return self._placement.due_at() is None
+
+    def _find_end(self) -> None:
+        position, size = os.lseek(self._fd, 0, os.SEEK_CUR), os.fstat(self._fd).st_size
+        if max(position, size) < self._end:  # the job has cut the file short, and writes on from there
+            self._state.position = self._end = max(position - REREAD_BYTES, 0)
+            self._notices.clear()
+        end = min(position, size)
+        if end > self._end and self._late_writers.share_the_jobs_position():
+            self._state.position = end
+            self._warn()
+        elif size > max(end, self._end) and not self._has_warned:
+            end = max(end, min(size, self._end_beyond_the_position(size)))
+        self._end = max(self._end, end)
+
+    def _end_beyond_the_position(self, size: int) -> int:
+        """Bytes there are a stranger's, or the job has gone back in the file, or has opened it a second time."""
+        if time.monotonic() - self._searched_at < SEARCH_SECONDS:
+            return 0
+        self._searched_at = time.monotonic()
+        if (furthest := self._late_writers.furthest_write_of_the_job()) is None:
+            self._warn()
+            return 0
+        return furthest if self._ended_at == math.inf else size
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._listener.tell(Message.FILE_SHARED, self._fd)
+
+    def _write_notices(self, now: float) -> None:
+        if self._placement.due_at() is None:
+            return
+        try:
+            start, size = os.lseek(self._fd, 0, os.SEEK_CUR), os.fstat(self._fd).st_size
+            if start < size:
+                if self._ended_at == math.inf:
+                    return  # a notice here would overwrite something
+                start = os.lseek(self._fd, 0, os.SEEK_END)
+            tail = min(start, REMEMBERED_BYTES)
+            self._placement.resume_after(os.pread(self.channel.source, tail, start - tail))
+            if notice := self._placement.overdue(now):
+                os.write(self._fd, notice)
+                self._notices.append((start, os.lseek(self._fd, 0, os.SEEK_CUR), notice))
+        except OSError:
+            self._placement.overdue(math.inf)

@@ -12,6 +12,7 @@ INPUT_FLAGS, OUTPUT_FLAGS, LOCAL_FLAGS, CHARACTERS = 0, 1, 3, 6
 class Terminal:
     def __init__(self, destination: int) -> None:
         self.master, self.slave = os.openpty()
+        self._job_group = os.getpgrp()
         self._real = destination if os.isatty(destination) else None
         self._modes = termios.tcgetattr(self.slave if self._real is None else self._real)
         self._leave_output_unprocessed()
@@ -55,6 +56,6 @@ class Terminal:
 
     def _in_background(self) -> bool:
         try:
-            return self._real is not None and os.tcgetpgrp(self._real) != os.getpgrp()
+            return self._real is not None and os.tcgetpgrp(self._real) != self._job_group
         except OSError:  # not our controlling terminal
             return False

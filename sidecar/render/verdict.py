@@ -16,7 +16,14 @@ MAX_EVIDENCE_CHARS = 240
 _HEADING_WIDTH = 15
 _PADDING = re.compile(r"([ █━])\1{2,}")
 _NEVER_SHOWN_BLIND_SPOTS = ("no_gpu", "no_output", "no_loss")
-_ALWAYS_SHOWN_BLIND_SPOTS = ("internal_error", "output_dropped", "exit_status_unknown", "output_not_visible")
+_ALWAYS_SHOWN_BLIND_SPOTS = (
+    "internal_error",
+    "output_dropped",
+    "output_lost",
+    "output_shared",
+    "exit_status_unknown",
+    "output_not_visible",
+)
 
 
 def report_json(report: Report) -> bytes:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
-from sidecar.captured import LOG, JobState, pid_namespace, read_state
 from sidecar.model import BlindSpot
 from sidecar.observations import SIGNAL_BASE, JobExit, LogChunk, LogGap, Observation, SignalSeen, SourceStatus
+from sidecar.relay.capture_folder import LOG, CapturedState, pid_namespace, read_state
 from sidecar.sources.base import Source
 from sidecar.sources.files.naming import shown
 from sidecar.sources.logs import LogSource
@@ -23,7 +23,7 @@ class CapturedSource(Source):
     def __init__(self, tree: JobTree, folder: str) -> None:
         super().__init__()
         self._tree, self._folder = tree, folder
-        self._known: JobState | None = None
+        self._known: CapturedState | None = None
         self._said_waiting = self._ended = False
 
     def poll(self) -> Iterator[Observation]:
@@ -38,11 +38,11 @@ class CapturedSource(Source):
     def last_poll(self) -> Iterator[Observation]:
         return self.poll()
 
-    def _news(self, state: JobState, alive: bool) -> Iterator[Observation]:
+    def _news(self, state: CapturedState, alive: bool) -> Iterator[Observation]:
         before, self._known = self._known, state
         if before is None:
             yield self._adopt(state, alive)
-            before = JobState(state.pid, state.pid_namespace)
+            before = CapturedState(state.pid, state.pid_namespace)
         if state.signal is not None and state.signal != before.signal:
             yield SignalSeen(number=state.signal)
         if state.dropped_bytes > before.dropped_bytes:
@@ -53,7 +53,7 @@ class CapturedSource(Source):
             code = -signal.SIGKILL if state.returncode is None else state.returncode
             yield JobExit.from_shell_status(SIGNAL_BASE - code if code < 0 else code)
 
-    def _adopt(self, state: JobState, alive: bool) -> SourceStatus:
+    def _adopt(self, state: CapturedState, alive: bool) -> SourceStatus:
         if state.pid_namespace != pid_namespace():
             return self._blind("The job's processes cannot be seen. In the Pod, set shareProcessNamespace: true.")
         if alive or not psutil.pid_exists(state.pid):  # otherwise the pid is someone else's by now

@@ -28,12 +28,11 @@ def test_an_image_with_no_python_shell_or_c_library(cluster, submit, images, sha
 
     logs = job.until(lambda: "the orphan is gone" in (text := job.logs()) and text)
     given = dict(line.removeprefix("env ").split("=", 1) for line in logs.splitlines() if line.startswith("env "))
+    hook, _, given["PYTHONPATH"] = given["PYTHONPATH"].partition(":")
+    assert hook == "/opt/sidecar/packages/sidecar/relay/hook"
     assert THEIRS.items() <= given.items()
     added = given.keys() - {entry["name"] for entry in trainer["env"]}
-    assert {name for name in added if not name.startswith(FROM_THE_RUNTIME)} == {
-        "PYTHONUNBUFFERED",
-        "PYTHONFAULTHANDLER",
-    }
+    assert {name for name in added if not name.startswith(FROM_THE_RUNTIME)} == {"PYTHONFAULTHANDLER"}
     wanted = "sidecar_gpu_power_watts{" if shape == "wrapped" else "sidecar_training_loss{"
     job.until(lambda: wanted in get(f"http://{job.address}/metrics"))
 

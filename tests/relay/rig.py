@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from sidecar.relay.protocol import FrameReader
+from sidecar.relay.protocol import FrameReader, Message
 from tests.live import python, until
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -49,7 +49,12 @@ def release(lab, name):
 
 def frames(lab, *kinds):
     found = FrameReader().feed((lab.folder / "frames").read_bytes())
-    return [(kind, payload) for kind, payload in found if kind in kinds or not kinds]
+    return [(kind, _short(kind, payload)) for kind, payload in found if kind in kinds or not kinds]
+
+
+def _short(kind, payload):
+    """Of an EXIT frame, only the return code."""
+    return str(json.loads(payload)["returncode"]).encode() if kind is Message.EXIT else payload
 
 
 def payloads(lab, *kinds):
@@ -65,6 +70,19 @@ def state(pid):
 
 def has_ended(pid):
     return state(pid) in (None, psutil.STATUS_ZOMBIE)
+
+
+def named(lab, name, besides=()):
+    """Waits for the live process of ours that `ps` shows under this name."""
+
+    def find():
+        for process in lab.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[:1] == [name] and process.pid not in besides:
+                    return process.pid
+        return None
+
+    return until(find)
 
 
 def witness_of(process):

@@ -38,9 +38,9 @@ def main(fd):
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
     from sidecar.relay import main as relay
-    from sidecar.relay import monitor_process
+    from sidecar.relay import supervisor
 
-    monitor_process.MODULE = "tests.relay.stand_in"
+    supervisor.MODULE = "tests.relay.stand_in"
     settings = json.loads(sys.argv[1])
     for name, value in settings.get("constants", {}).items():
         module, constant = name.split(".")

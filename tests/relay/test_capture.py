@@ -10,8 +10,9 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from sidecar.captured import LOG, MAX_LOG_BYTES, OLD_LOG, read_state
+from sidecar.relay.capture_folder import LOG, MAX_LOG_BYTES, OLD_LOG, read_state
 from tests.live import python, until
+from tests.relay.rig import named
 
 CAPTURE = [sys.executable, "-m", "sidecar.relay.capture"]
 COUNTS_TERMS = """
@@ -69,7 +70,6 @@ def test_sigterm_arrives_once(lab, send):
 
 def test_a_signal_that_the_job_sends_to_its_group_does_not_come_back(lab):
     assert capture(lab, python(COUNTS_TERMS.format("os.kill(0, signal.SIGTERM)"))).wait() == 41
-    assert state(lab)[0].signal is None
 
 
 def test_sigterm_arrives_while_nobody_takes_the_output(lab):
@@ -96,15 +96,17 @@ def test_on_a_terminal_the_job_reads_it_and_gets_ctrl_c(lab):
 
 def test_an_orphan_that_holds_the_output_does_not_delay_the_end(lab):
     job = capture(lab, ["sh", "-c", "sleep 600 & echo last"])
-    assert job.communicate(timeout=60)[0] == b"last\n"
+    assert job.wait(60) == 0 and job.stdout.readline() == b"last\n"
+    assert not state(lab)[1]
 
 
-def test_the_job_outlives_the_reader_of_its_output(lab):
-    job = capture(lab, ["sh", "-c", "read line; echo one; sleep .1; echo two"], stdin=PIPE)
-    job.stdout.close()
-    job.stdin.close()
-    assert job.wait() == 0
-    assert (lab.folder / "shared" / LOG).read_text() == "one\ntwo\n"
+def test_a_new_copier_goes_on_with_the_same_log(lab):
+    job = capture(lab, ["sh", "-c", "echo one; read line; echo two"], stdin=PIPE)
+    assert job.stdout.readline() == b"one\n"
+    os.kill(named(lab, "output-copier"), signal.SIGKILL)
+    assert state(lab)[1]
+    assert job.communicate(b"\n") == (b"two\n", b"")
+    assert (lab.folder / "shared" / LOG).read_text() == "one\ntwo\n" and state(lab)[0].returncode == 0
 
 
 def test_the_folder_stays_bounded_and_keeps_the_end_in_whole_lines(lab):
@@ -142,9 +144,9 @@ def test_the_files_can_be_read_by_another_user_whatever_the_umask(lab):
     assert {path.stat().st_mode & 0o777 for path in (lab.folder / "shared").iterdir()} == {0o644}
 
 
-@pytest.mark.parametrize(("flags", "seen"), [([], b"1\n"), (["--no-env"], b"\n")])
-def test_python_is_unbuffered_unless_the_environment_is_to_be_left_alone(lab, flags, seen):
-    job = lab.start([*CAPTURE, *flags, ".", "--", "sh", "-c", "echo $PYTHONUNBUFFERED"], stdout=PIPE)
+@pytest.mark.parametrize(("flags", "seen"), [([], b"True\n"), (["--no-env"], b"False\n")])
+def test_python_is_line_buffered_unless_the_environment_is_to_be_left_alone(lab, flags, seen):
+    job = lab.start([*CAPTURE, *flags, ".", "--", *python("import sys; print(sys.stdout.line_buffering)")], stdout=PIPE)
     assert job.communicate()[0] == seen
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from sidecar.relay.protocol import Message
 from tests.live import until
-from tests.relay.rig import PIPES, frames, job, marked, payloads, relay, release, run
+from tests.relay.rig import PIPES, frames, job, marked, relay, release, run
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def test_the_environment_is_the_users_even_where_python_changes_its_own(lab):
     assert run(lab, relay(["env", "-0"], set_env=False), env=env) == run(lab, ["env", "-0"], env=env)
 
 
-def test_python_variables_are_set_only_where_the_user_has_not(lab):
+def test_a_fault_handler_setting_of_the_users_stands_and_python_is_not_unbuffered(lab):
     show = ["sh", "-c", 'echo "[$PYTHONUNBUFFERED] [$PYTHONFAULTHANDLER]"']
-    assert run(lab, relay(show))[1] == b"[1] [1]\n"
-    assert run(lab, relay(show), env={"PYTHONUNBUFFERED": ""})[1] == b"[] [1]\n"
+    assert run(lab, relay(show))[1] == b"[] [1]\n"
+    assert run(lab, relay(show), env={"PYTHONFAULTHANDLER": ""})[1] == b"[] []\n"
 
 
 def test_ignored_and_blocked_signals_are_inherited(lab):
@@ -103,14 +103,14 @@ def test_a_descriptor_that_the_job_closes_is_closed(lab):
     assert process.wait(60) == 0
 
 
-def test_an_orphan_holds_neither_the_relay_nor_its_reader(lab):
-    assert run(lab, relay(["sh", "-c", "sleep 600 & echo done"])) == (0, b"done\n", b"")
-    assert payloads(lab, Message.STDOUT) == [b"done\n"]
-
-
-def test_an_orphan_can_go_on_writing_to_the_users_file(lab):
-    log = lab.folder / "log"
-    with log.open("wb") as file:
-        assert run(lab, relay(job("if not os.fork(): gate('go'); print('late')")), stdout=file)[0] == 0
+def test_an_orphan_does_not_hold_the_relay_and_can_go_on_writing(lab):
+    process = lab.start(relay(job("if not os.fork(): gate('go'); print('late')")), **PIPES)
+    assert process.wait(60) == 0
     release(lab, "go")
-    until(lambda: log.read_bytes() == b"late\n")
+    assert process.communicate(timeout=60) == (b"late\n", b"")
+    until(lambda: not lab.processes())
+
+
+def test_an_orphan_that_writes_elsewhere_holds_no_reader(lab):
+    command = relay(["sh", "-c", "sleep 600 >/dev/null 2>&1 & echo done"], at_exit="send(CARRY_ON)")
+    assert run(lab, command) == (0, b"done\n", b"")

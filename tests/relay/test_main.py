@@ -1,5 +1,6 @@
 """The real command, with the real monitor."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from sidecar.relay.backlog import MAX_BYTES
+from sidecar.relay.job import HOOK_FOLDER
 from tests.live import ROOT, SIDECAR, until
 from tests.relay.rig import PIPES, Console, job, marked, release, run
 
@@ -21,7 +23,8 @@ def signal_all_but_the_relay_and_the_job(lab, watched, number):
     until(watched.status)
     for process in lab.processes():
         if process.pid not in spared:
-            os.kill(process.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # a monitor goes with its copier
+                os.kill(process.pid, number)
 
 
 @pytest.mark.parametrize(("command", "code"), [(["sh", "-c", "kill -SEGV $$"], -11), (["no-such-program"], 127)])
@@ -41,7 +44,7 @@ def test_the_jobs_modules_do_not_replace_ours(lab, entry):
         (lab.folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
     path = os.pathsep.join([str(lab.folder), os.path.dirname(psutil.__path__[0]), str(ROOT)])
     code, out, err = run(lab, [*entry, *WATCH, "printenv", "PYTHONPATH"], env={"PYTHONPATH": path})
-    assert (code, out) == (0, f"{path}\n".encode()) and b"healthy" in err
+    assert (code, out) == (0, f"{HOOK_FOLDER}:{path}\n".encode()) and b"healthy" in err
 
 
 def test_a_thread_started_by_the_jobs_sitecustomize_does_not_take_its_signals(lab):
@@ -92,3 +95,33 @@ def test_a_nan_in_a_tqdm_bar_is_told_on_a_line_of_its_own_while_the_bar_is_stuck
         lab.watch(job(source), stdout=file, stderr=subprocess.STDOUT)
     line = until(lambda: next((line for line in log.read_bytes().split(b"\n") if b"nan_loss" in line), None))
     assert line.startswith(b"sidecar: ") and b"\r" not in line
+
+
+def test_after_sigkill_of_watch_the_monitor_names_the_job_and_still_reports(lab):
+    watched = lab.watch(job(NAN_AFTER_GO.format("")), **PIPES)
+    pid = marked(lab, "ready")
+    watched.process.kill()
+    assert next(line for line in watched.process.stderr if b"was killed" in line).count(b"pid %d" % pid) == 1
+    release(lab, "go")
+    assert watched.process.stdout.read() == b"step 1 loss 0.5\nstep 2 loss nan\n"
+    assert b"FAILED: nan_loss" in watched.process.stderr.read()
+    assert watched.finish()["exit_code"] is None
+    until(lambda: not lab.processes())
+
+
+@pytest.mark.parametrize(("last", "status"), [("nan", "failed"), ("0.4", "healthy")])
+def test_a_trainer_that_its_launcher_leaves_behind_is_watched_to_its_end(lab, last, status):
+    trainer = job(f"sum(range(3_000_000)); print('step 1 loss 0.5'); gate('go'); print('step 2 loss {last}')")
+    watched = lab.watch(["sh", "-c", '"$@" &', "sh", *trainer], **PIPES)
+    assert watched.finish()["state"] == "running" and watched.process.returncode == 0
+    release(lab, "go")
+    out, err = watched.process.communicate(timeout=60)
+    assert out.count(b"step") == 2 and b"finished healthy" not in err
+    report = watched.finish()
+    assert (report["state"], report["status"], report["exit_code"]) == ("exited", status, None)
+    until(lambda: not lab.processes())
+
+
+def test_an_idle_helper_that_a_trainer_leaves_behind_is_not_the_job(lab):
+    report = lab.watch(["sh", "-c", "sleep 600 & echo step 1 loss 0.5"]).finish()
+    assert (report["state"], report["status"], report["exit_code"]) == ("exited", "healthy", 0)

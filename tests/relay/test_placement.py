@@ -10,9 +10,13 @@ RICH_FRAME = b"\r\x1b[2K\x1b[1A\x1b[2K\x1b[1A\x1b[2Ktrain\nvalidate\ntest"
 NESTED_TQDM = b"\router\n\rinner\x1b[A"
 
 
+def shown_for(place, data):
+    return b"".join(place.output(data))
+
+
 def waiting_after(output, *, terminal):
     place = Placement(terminal=terminal)
-    assert place.output(output) == output
+    assert shown_for(place, output) == output
     place.add(NOTICE, now=0)
     return place
 
@@ -30,13 +34,13 @@ def test_on_a_terminal_a_line_with_nothing_to_see_is_empty():
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
 def test_in_a_line_it_waits_for_the_end(ending):
     place = waiting_after(b"step 1 ", terminal=False)
-    assert place.overdue(5) == b"" and place.output(b"loss") == b"loss"
-    assert place.output(b" 0.5" + ending + b"step 2") == b" 0.5" + ending + NOTICE + b"step 2"
+    assert place.overdue(5) == b"" and shown_for(place, b"loss") == b"loss"
+    assert shown_for(place, b" 0.5" + ending + b"step 2") == b" 0.5" + ending + NOTICE + b"step 2"
 
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_in_a_bar_it_goes_between_two_drawings(terminal):
-    assert waiting_after(b"\r 1", terminal=terminal).output(b"0%\r 20%") == b"0%\n" + NOTICE + b"\r 20%"
+    assert shown_for(waiting_after(b"\r 1", terminal=terminal), b"0%\r 20%") == b"0%\n" + NOTICE + b"\r 20%"
 
 
 def test_a_stuck_line_in_a_file_is_ended_and_nothing_is_repeated():
@@ -56,7 +60,7 @@ def test_a_stuck_bar_on_a_terminal_is_drawn_again_below(output, drawing):
 
 def test_a_display_of_several_rows_is_not_cut_and_gets_room_to_climb():
     place = waiting_after(RICH_FRAME[:-10], terminal=True)
-    shown = place.output(RICH_FRAME[-10:] + RICH_FRAME)
+    shown = shown_for(place, RICH_FRAME[-10:] + RICH_FRAME)
     assert shown == RICH_FRAME[-10:] + b"\n\x1b[J" + NOTICE + b"\n\n" + RICH_FRAME
 
 
@@ -85,7 +89,7 @@ def test_waiting_notices_are_capped():
 def test_the_jobs_text_stays_in_order_and_every_notice_starts_a_line(steps, terminal):
     place, shown = Placement(terminal=terminal), b""
     for step in steps:
-        shown += place.output(step) if step else place.add(NOTICE, now=0) or place.overdue(0)
+        shown += shown_for(place, step) if step else place.add(NOTICE, now=0) or place.overdue(0)
     place.end_of_job()
     *before_notices, _ = pieces = (shown + place.overdue(0)).split(NOTICE)
     assert len(before_notices) == steps.count(None)

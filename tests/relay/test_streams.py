@@ -66,7 +66,7 @@ def test_a_reader_that_leaves_breaks_the_jobs_pipe(lab):
 def test_a_full_disk_costs_neither_the_job_nor_the_monitors_copy(lab):
     with open("/dev/full", "wb") as full:
         code, _, err = run(lab, relay(["head", "-c", "5000000", "/dev/zero"]), stdout=full)
-    assert code == 0 and err.count(b"No space left on device") == 1
+    assert code == 74 and err.count(b"No space left on device") == 1
     assert len(b"".join(payloads(lab, Message.STDOUT))) == 5_000_000
 
 

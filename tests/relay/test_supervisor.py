@@ -9,7 +9,7 @@ import pytest
 
 from sidecar.relay.protocol import Message
 from tests.live import until
-from tests.relay.rig import PIPES, frames, has_ended, job, marked, payloads, relay, release, run, state, witness_of
+from tests.relay.rig import PIPES, frames, job, marked, payloads, relay, release, run, state, witness_of
 
 SMALL_BACKLOG = {"backlog.MAX_BYTES": 500_000}
 LINES = "for i in range(500): os.write(1, b'%09d\\n' % i * 1000)\n"
@@ -36,13 +36,6 @@ def test_the_monitor_stands_apart_from_the_job(lab):
     for pid in (monitor.pid, witness_of(process)):
         held = {os.stat(f"/proc/{pid}/fd/{fd}").st_ino for fd in os.listdir(f"/proc/{pid}/fd")}
         assert not held & {os.fstat(pipe.fileno()).st_ino for pipe in (process.stdout, process.stderr)}
-
-
-def test_no_process_of_ours_outlives_a_killed_relay(lab):
-    process = lab.start(relay(["sleep", "600"]))
-    ours = [marked(lab, "monitor-0"), witness_of(process)]
-    process.kill()
-    until(lambda: all(map(has_ended, ours)))
 
 
 def test_a_new_monitor_gets_all_that_the_dead_one_had_not_read(lab):
@@ -119,14 +112,14 @@ def test_the_monitor_can_set_the_exit_code(lab):
 
 
 def test_the_wait_for_a_verdict_is_bounded(lab):
-    code, _, err = run(lab, relay(["false"], at_exit="time.sleep(600)", constants={"main.VERDICT_SECONDS": 0.5}))
+    code, _, err = run(lab, relay(["false"], at_exit="time.sleep(600)", constants={"supervisor.VERDICT_SECONDS": 0.5}))
     assert code == 1 and b"did not finish in time" in err
     until(lambda: not lab.processes())
 
 
 def test_the_monitor_can_ask_for_more_time(lab):
     at_exit = "send(EXTEND, b'60'); time.sleep(1.5); send(NOTICE, b'VERDICT\\n'); send(DONE)"
-    command = relay(job("gate('monitor-0')"), at_exit=at_exit, constants={"main.VERDICT_SECONDS": 1})
+    command = relay(job("gate('monitor-0')"), at_exit=at_exit, constants={"supervisor.VERDICT_SECONDS": 1})
     assert run(lab, command)[2] == b"VERDICT\n"
 
 

@@ -115,7 +115,7 @@ def test_a_job_that_ignores_the_hang_up_outlives_its_terminal(lab):
     marked(lab, "ready")
     os.close(console.master)
     release(lab, "go")
-    assert console.process.wait(60) == 0 and b"".join(payloads(lab, Message.MERGED)) == b"still here\n"
+    assert console.process.wait(60) == 74 and b"".join(payloads(lab, Message.MERGED)) == b"still here\n"
 
 
 def test_a_prompt_is_shown_again_below_a_notice(lab):

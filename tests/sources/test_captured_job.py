@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from sidecar.captured import LOG, STATE, Recorder, read_state
 from sidecar.observations import JobExit, LogGap
+from sidecar.relay.capture_folder import LOG, STATE, FolderWriter, read_state
 from sidecar.sources.captured_job import CapturedSource
 from sidecar.system.process_tree import JobTree
 from tests.live import stepping, until
@@ -102,7 +102,7 @@ def test_a_frozen_sidecar_holds_no_room_and_later_gets_the_last_words_and_admits
 
 
 def test_a_pid_from_another_namespace_is_not_trusted(shared):
-    recorder, tree = Recorder(shared, os.getpid()), JobTree()
+    recorder, tree = FolderWriter(shared, os.getpid()), JobTree()
     recorder.note(pid_namespace="pid:[1]")
     [status] = CapturedSource(tree, shared).poll()
     assert "shareProcessNamespace" in status.blind_spots[0].message
@@ -110,7 +110,7 @@ def test_a_pid_from_another_namespace_is_not_trusted(shared):
 
 
 def test_dropped_output_is_admitted_once(shared):
-    recorder, source = Recorder(shared, os.getpid()), CapturedSource(JobTree(), shared)
+    recorder, source = FolderWriter(shared, os.getpid()), CapturedSource(JobTree(), shared)
     recorder.note(dropped_bytes=70)
     assert [seen.dropped_bytes for seen in (*source.poll(), *source.poll()) if isinstance(seen, LogGap)] == [70]
 

@@ -31,7 +31,7 @@ _RUN_FOLDER = re.compile(r"version_\d+")
 MAX_PROCESSES = 128
 _SIDECAR_COMMAND = re.compile(
     r"(?:^|[\s/])sidecar\s+(?:watch|attach)\b|\bsidecar[./](?:relay|monitor)\b|\bsidecar/__main__\.py"
-    r"|^signal-witness "
+    r"|^signal-witness |^output-(?:copier|standby)"
 )
 _SHELLS = re.compile(r"-?(?:ba|da|z|k|fi|t?c|a)?sh")
 _VIEWERS = re.compile(

@@ -7,7 +7,6 @@ import contextlib
 import fcntl
 import json
 import os
-import threading
 from typing import NamedTuple
 
 LOG, OLD_LOG, STATE = "output.log", "output.log.1", "job.json"
@@ -16,7 +15,7 @@ STATE_BYTES = 256
 """The state is padded and rewritten in place, so that a full volume cannot keep the exit status out."""
 
 
-class JobState(NamedTuple):
+class CapturedState(NamedTuple):
     pid: int
     pid_namespace: str
     signal: int | None = None
@@ -36,7 +35,7 @@ def pid_namespace() -> str:
         return ""
 
 
-def read_state(folder: str) -> tuple[JobState, bool] | None:
+def read_state(folder: str) -> tuple[CapturedState, bool] | None:
     """The state and whether its writer lives, or None if there is none to be read just now."""
     try:
         with open(os.path.join(folder, STATE), "rb") as file:
@@ -45,12 +44,12 @@ def read_state(folder: str) -> tuple[JobState, bool] | None:
                 alive = False
             except BlockingIOError:
                 alive = True
-            return JobState(**json.loads(file.read(STATE_BYTES))), alive
+            return CapturedState(**json.loads(file.read(STATE_BYTES))), alive
     except (OSError, ValueError, TypeError):
         return None
 
 
-class Recorder:
+class FolderWriter:
     """Writes the folder. It holds a lock on the state for life, so the kernel itself announces its death."""
 
     def __init__(self, folder: str, pid: int) -> None:
@@ -58,16 +57,28 @@ class Recorder:
         self._log_path, self._old_log_path = os.path.join(folder, LOG), os.path.join(folder, OLD_LOG)
         self._log: int | None = None
         self._log_bytes = 0
-        self._state = JobState(pid, pid_namespace())
-        self._state_lock = threading.Lock()
+        self._state = CapturedState(pid, pid_namespace())
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._log_path)  # an earlier job's
         draft = os.path.join(folder, f".{STATE}")
-        self._state_file = _create(draft)
-        fcntl.flock(self._state_file, fcntl.LOCK_EX)
+        self.state_file = _create(draft)
+        fcntl.flock(self.state_file, fcntl.LOCK_EX)
         self._write_state()
         os.replace(draft, os.path.join(folder, STATE))
 
+    def resume(self) -> None:
+        """In a new process: goes on from wherever the last one that wrote the folder had got to."""
+        with contextlib.suppress(OSError, ValueError):
+            self._state = CapturedState(**json.loads(os.pread(self.state_file, STATE_BYTES, 0)))
+            self._log = os.open(self._log_path, os.O_WRONLY | os.O_APPEND)
+            self._log_bytes = os.fstat(self._log).st_size
+
+    def close(self) -> None:
+        """Announces the job's end, though other processes may hold the state for a while yet."""
+        fcntl.flock(self.state_file, fcntl.LOCK_UN)
+
     def note(self, **changes: int) -> None:
-        with self._state_lock, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             self._state = self._state._replace(**changes)  # type: ignore[arg-type]
             self._write_state()
 
@@ -109,12 +120,12 @@ class Recorder:
             os.unlink(self._old_log_path)
 
     def _write_state(self) -> None:
-        os.pwrite(self._state_file, json.dumps(self._state._asdict()).encode().ljust(STATE_BYTES), 0)
+        os.pwrite(self.state_file, json.dumps(self._state._asdict()).encode().ljust(STATE_BYTES), 0)
 
 
 def _create(path: str) -> int:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.fchmod(descriptor, 0o644)  # whatever the umask: the sidecar may be another user
     return descriptor
