@@ -14,12 +14,14 @@ from sidecar.guard import Guard
 from sidecar.history import HistoryRecorder
 from sidecar.incidents import causes
 from sidecar.incidents.redact import Redactor
+from sidecar.incidents.resume import with_checkpoints, without_resume_advice
 from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore
 from sidecar.job.state import JobState
 from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State
 from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
 from sidecar.observations.hardware import GpuSweep
 from sidecar.observations.processes import ProcessSweep
+from sidecar.parsing.checkpoints.mentions import mentions_in
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.log import LogParser
@@ -86,7 +88,8 @@ class Engine:
 
     def restore(self, report: Report, steps_total: int | None, history: History) -> None:
         """Carries on from the record that an earlier monitor of this run left."""
-        self.store.restore(report.incidents)
+        self.store.restore(without_resume_advice(incident, report) for incident in report.incidents)
+        self.job.checkpoints.restore(report.checkpoints)
         self.job.steps.restore(report.progress, steps_total)
         self._marked_id = self.store.last_id
         if self._history:
@@ -147,6 +150,8 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         job, resources, report = self.job, self.job.resources, self._report()
+        arguments = report, job.checkpoints, self.redactor.text, self._finished
+        report = self.guard.call("CheckpointTracker", with_checkpoints, *arguments) or report
         asserts = sum(incident.count for incident in report.incidents if incident.kind is Kind.DEVICE_ASSERT)
         self._asserts_total = max(self._asserts_total, asserts)
         return Snapshot(
@@ -154,6 +159,7 @@ class Engine:
             report=report,
             steps_total=job.steps_total,
             last_progress_at=job.last_progress_at,
+            checkpoint_saved_at=job.checkpoints.last_saved_at,
             incidents_total=dict(self.store.opened),
             device_asserts_total=self._asserts_total,
             output_dropped_bytes=self._dropped_bytes,
@@ -210,6 +216,8 @@ class Engine:
             findings = sorted(findings + verdicts, key=itemgetter(0))
         readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
         self._judge_parsed(log.in_order(readings, findings))
+        if self.job.live:
+            self._judge_parsed(self.guard.call("mentions_in", mentions_in, block) or ())
         if self._history:
             self._history.end_block(block)
 
@@ -252,6 +260,7 @@ class Engine:
             return
         self._shared_revision, self._diagnosis = self.store.revision, None
         incidents = self.job.incidents = self.store.incidents()
+        self.job.checkpoints.note_incidents(incidents)
         if self._history and self._marked_id != self.store.last_id:
             kept = {incident.id for incident in incidents}
             for incident in incidents:

@@ -155,6 +155,20 @@ class BlindSpot(Struct, frozen=True):
     message: str
 
 
+CheckpointState = Literal["good", "ruined", "incomplete", "unverified", "gone"]
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    path: str
+    step: int | None = None
+    state: CheckpointState
+    reason: str
+    epoch: int | None = None
+    saved_at: datetime | None = None
+    copy_of: str | None = None
+    """For a copy that `--keep-checkpoint` made: the original's path."""
+
+
 class Report(Struct, frozen=True, kw_only=True):
     schema: int = REPORT_SCHEMA
     run: str
@@ -171,6 +185,11 @@ class Report(Struct, frozen=True, kw_only=True):
     incidents: tuple[Incident, ...] = ()
     progress: Progress = Progress()
     blind_spots: tuple[BlindSpot, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Oldest first."""
+    resume_from: str | None = None
+    resume_advice: str = ""
+    """Where to resume and what is lost, in words. The root cause's advice ends with the same."""
 
 
 class GpuReading(Struct, frozen=True, kw_only=True):
@@ -198,6 +217,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     report: Report
     steps_total: int | None = None
     last_progress_at: float | None = None
+    checkpoint_saved_at: float | None = None
     incidents_total: dict[Kind, int] = {}
     device_asserts_total: int = 0
     output_dropped_bytes: int = 0

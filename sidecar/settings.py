@@ -88,6 +88,16 @@ def _output_file(text: str) -> str:
     return str(path)
 
 
+def _output_folder(text: str) -> str:
+    path = os.path.realpath(_path(text))
+    existing = next(place for place in (Path(path), *Path(path).parents) if os.path.exists(place))
+    if not existing.is_dir():
+        raise ValueError(f"{existing} is not a folder")
+    if not os.access(existing, os.W_OK):
+        raise ValueError(f"{existing} is not writable")
+    return path
+
+
 def _seconds(text: str) -> float:
     try:
         seconds = float(text)
@@ -231,6 +241,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         _kind, _COMMAS)] = ()
     stop_grace: Annotated[float, Option(
         "SECONDS", "The time from SIGTERM to SIGKILL. Default: 30.", _seconds)] = 30.0
+    keep_checkpoint: Annotated[str | None, Option(
+        "DIR", "When the run turns bad, copy its last good checkpoint there before the job removes or overwrites it.",
+        _output_folder)] = None
 # fmt: on
 
     @property

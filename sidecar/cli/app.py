@@ -19,6 +19,7 @@ COMMANDS = {
     "watch": "watch",
     "attach": "attach",
     "scan": "scan",
+    "checkpoints": "checkpoints",
     "runs": "runs",
     "report": "report",
     "rules": "rules",

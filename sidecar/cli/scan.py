@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from sidecar.cli.checkpoints import progress_bar
 from sidecar.cli.options import with_settings
 from sidecar.cli.report import HtmlOption, JsonOption, show
 from sidecar.engine import Engine, Identity
@@ -18,6 +19,7 @@ from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation
 from sidecar.render.explain import Explainer
 from sidecar.settings import Settings
+from sidecar.sources.checkpoints.saved import SavedCheckpoints
 from sidecar.sources.saved import SavedRun
 from sidecar.text import from_system
 
@@ -40,7 +42,8 @@ def scan(
 
     Exits 1 for a failed run, 0 otherwise, and 2 if the input cannot be read.
     """
-    saved = SavedRun(paths)
+    checkpoints = SavedCheckpoints(paths)
+    saved = SavedRun(paths, has_checkpoints=bool(checkpoints.found))
     identity = Identity(settings.name or _name_of(paths))
     # With --json, standard output holds the report alone.
     explainer = Explainer(sys.stderr if as_json else sys.stdout, lambda text: engine.redactor.text(text))
@@ -55,6 +58,10 @@ def scan(
     for observation in _with_progress_bar(saved) if sys.stderr.isatty() and not explain else saved.observations():
         engine.observe(observation)
     engine.finish()
+    if checkpoints.found:
+        with progress_bar(None) as advance:
+            for observation in checkpoints.observations(engine.job.checkpoints.request, advance):
+                engine.observe(observation)
     report = engine.snapshot().report
     log_changes(changes_between((), report.incidents))
     log_verdict(report)

@@ -9,6 +9,7 @@ from sidecar.detectors.loss_spike import LossSpikeDetector
 from sidecar.detectors.lost_output import LostOutputDetector
 from sidecar.detectors.nan_gradient import NanGradientDetector
 from sidecar.detectors.nan_loss import NanLossDetector
+from sidecar.detectors.nan_weights import NanWeightsDetector
 from sidecar.detectors.oom_kill import OomKillDetector
 from sidecar.detectors.resource_forecast import ResourceForecastDetector
 from sidecar.detectors.slowdown import SlowdownDetector
@@ -17,6 +18,7 @@ from sidecar.detectors.stall.detector import StallDetector
 DETECTORS: tuple[type[Detector], ...] = (
     NanLossDetector,
     NanGradientDetector,
+    NanWeightsDetector,
     LossSpikeDetector,
     StallDetector,
     SlowdownDetector,

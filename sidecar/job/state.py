@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Protocol
 
+from sidecar.job.checkpoints import CheckpointTracker
 from sidecar.job.lifecycle import Lifecycle, LifecycleTracker
 from sidecar.job.resources import Resources
 from sidecar.job.steps import Step, StepTracker
@@ -41,6 +42,10 @@ class JobView(Protocol):
     def last_progress_at(self) -> float | None: ...
 
     @property
+    def checkpoints(self) -> CheckpointTracker:
+        """Only for `get`, `oldest_first` and `last_saved_at`."""
+
+    @property
     def catching_up(self) -> bool:
         """A source is still reading what was written before we came."""
 
@@ -72,6 +77,7 @@ class JobState:
         self.live = live
         self.steps = StepTracker()
         self.resources = Resources()
+        self.checkpoints = CheckpointTracker(live=live)
         self.ended_at: datetime | None = None
         self.output_blocked = False
         self.sources_up: dict[str, bool] = {}
@@ -91,11 +97,13 @@ class JobState:
     def resolve(self, reading: Reading) -> Step:
         step = self.steps.resolve(reading, self.now)
         self._lifecycle.note_step(step, self.steps.count, self.now)
+        self.checkpoints.timeline.note(step, self.now)
         return step
 
     def note(self, observation: Observation) -> None:
         self._lifecycle.note(observation, self.now)
         self.resources.note(observation, self.now)
+        self.checkpoints.note(observation)
         match observation:
             case SourceStatus():
                 self.sources_up[observation.source] = observation.up

@@ -18,8 +18,10 @@ from sidecar.monitor.publisher import Publisher
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.monitor.stop import Stopper
 from sidecar.observations import JobExit, Observation
+from sidecar.observations.checkpoints import WorkerEnded
 from sidecar.observations.processes import Inspection
 from sidecar.record.archive import read_report, read_series, run_folder
+from sidecar.sources.checkpoints.dispatch import CheckpointWorkers
 from sidecar.sources.processes import ProcessSource
 from sidecar.sources.registry import JobSources
 from sidecar.system.process_tree import JobTree
@@ -33,6 +35,8 @@ MAX_QUEUED = 16
 LAST_POLL_SECONDS = 2.0
 """How long a source may be silent in its last poll."""
 LAST_READ_SECONDS = 8.0
+LAST_CHECK_SECONDS = 5.0
+"""The longest that the exit waits for checkpoints to be checked or copied."""
 
 
 class Clock:
@@ -94,6 +98,7 @@ class Monitor:
             restarted=restarted,
         )
         self._processes: ProcessSource | None = None
+        self._checkpoints: CheckpointWorkers | None = None
         self._pollers: list[Poller] = []
         self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
         self._tick_due = self._published_at = 0.0
@@ -106,6 +111,7 @@ class Monitor:
     def follow(self, sources: JobSources) -> None:
         """Watches until the job has ended, or `ending` is set."""
         self._processes = sources.processes
+        self._checkpoints = CheckpointWorkers(sources.checkpoints, self._job.checkpoints, self.deliver)
         self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in sources.all]
         while not (self._job.lifecycle.exit or self.ending):
             news = self.engine.store.revision != self._published_revision
@@ -119,9 +125,14 @@ class Monitor:
         """Reads what is left, gives the verdict, and waits for it to be delivered."""
         while self.stopper.busy and not self.hurry.is_set():
             self._take_next(0.05)
+        self._work_on_checkpoints(ending=True)  # which hands the log's last paths to the last poll
         self._drain()
+        deadline = time.monotonic() + LAST_CHECK_SECONDS
+        self._await_checkpoints(deadline)
         with self._engine_lock:
             self.engine.finish()
+        self._await_checkpoints(deadline)  # some failures are known only now
+        with self._engine_lock:
             snapshot = self.engine.snapshot()
             self._publisher.finish(snapshot)
         return snapshot.report
@@ -154,7 +165,19 @@ class Monitor:
             self.engine.observe(observation, self._clock())
             if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
                 self.engine.observe(stacks)
+        if isinstance(observation, WorkerEnded) and self._checkpoints:
+            self._checkpoints.note_end(observation)
+            self._tick_due = 0.0
         return True
+
+    def _work_on_checkpoints(self, *, ending: bool = False) -> bool:
+        """True while some are being checked or copied."""
+        workers = self._checkpoints
+        return bool(workers and self.engine.guard.call("CheckpointWorkers", workers.work, ending))
+
+    def _await_checkpoints(self, deadline: float) -> None:
+        while time.monotonic() < deadline and not self.hurry.is_set() and self._work_on_checkpoints(ending=True):
+            self._take_next(0.05)
 
     def _publish(self, now: float) -> None:
         inspect = False
@@ -162,6 +185,7 @@ class Monitor:
             if now >= self._tick_due:
                 self._tick_due = now + TICK_SECONDS
                 inspect = self.engine.tick(now)
+            self._work_on_checkpoints()
             snapshot: Snapshot = self.engine.snapshot()
             self._published_at, self._published_revision = now, self.engine.store.revision
             self._publisher.publish(snapshot, catching_up=self._job.catching_up)

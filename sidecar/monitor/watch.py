@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from sidecar.model import BlindSpot
 from sidecar.monitor.left_running import LeftRunning
-from sidecar.monitor.loop import LAST_READ_SECONDS, Monitor
+from sidecar.monitor.loop import LAST_CHECK_SECONDS, LAST_READ_SECONDS, Monitor
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.publisher import DELIVERY_SECONDS
 from sidecar.monitor.stop import stopped_status
@@ -75,7 +75,7 @@ def main(fd: int) -> NoReturn:
     monitor.follow(watch_sources(settings, tree, plan.command, since, restarted=restarted))
 
     stopping = settings.stop_grace + KILL_SECONDS if monitor.stopper.busy else 0
-    link.send(Message.EXTEND, f"{stopping + LAST_READ_SECONDS + 2:.0f}")
+    link.send(Message.EXTEND, f"{stopping + LAST_READ_SECONDS + LAST_CHECK_SECONDS + 2:.0f}")
     report = monitor.conclude()
     if report.state == "stopped":
         link.send(Message.STATUS, str(stopped_status(report)))

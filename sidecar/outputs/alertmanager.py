@@ -15,7 +15,7 @@ from sidecar.model import Change, Incident, Kind, Report, Severity, Snapshot
 from sidecar.outputs.base import QueuedOutput
 from sidecar.outputs.endpoint import Endpoint
 from sidecar.outputs.outbox import OutboxFile
-from sidecar.render.message import evidence_lines, inert
+from sidecar.render.message import MAX_RESUME_CHARS, MAX_SENTENCE_CHARS, evidence_lines, inert
 from sidecar.render.metrics import identity
 
 # Alertmanager forgets its alerts when it restarts.
@@ -132,7 +132,7 @@ def _alert(topic: Topic, incident: Incident, report: Report, now: datetime) -> A
     annotations = {
         "summary": inert(incident.summary),
         "description": inert(incident.reason),
-        "advice": inert(incident.advice),
+        "advice": inert(incident.advice, MAX_SENTENCE_CHARS + MAX_RESUME_CHARS),
         "evidence": "\n".join(evidence_lines(incident)),
         "step": "" if incident.step is None else str(incident.step),
         "rank": "" if incident.rank is None else str(incident.rank),

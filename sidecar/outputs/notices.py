@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Change, Incident, Report, Snapshot
 from sidecar.outputs.base import Output
 from sidecar.render.style import Style
@@ -25,12 +26,14 @@ class Notices(Output):
         self._waiting: dict[int, float] = {}
         self._told: set[int] = set()
         self._told_of_blindness = False
+        self._told_of_checkpoint = True
         self._told_at: dict[str, deque[float]] = {}
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         if snapshot.report.state != "running":
             return
         self._tell_of_blindness(snapshot.report)
+        self._tell_of_checkpoint(snapshot.report)
         for change in changes:
             incident = change.incident
             if change.event != "resolved":
@@ -45,7 +48,13 @@ class Notices(Output):
         for id in [id for id, due in self._waiting.items() if due <= snapshot.now]:
             del self._waiting[id]
             if id in incidents:
-                self._tell(incidents[id], snapshot.now)
+                self._tell(without_resume_advice(incidents[id], snapshot.report), snapshot.now)
+
+    def _tell_of_checkpoint(self, report: Report) -> None:
+        """A ruined job may run on for days, and the answer comes a moment after the failure."""
+        if report.resume_from and not self._told_of_checkpoint:
+            self._told_of_checkpoint = True
+            self._say(remark(report.resume_advice, self._style))
 
     def _tell_of_blindness(self, report: Report) -> None:
         if self._told_of_blindness or report.progress.loss is not None:
@@ -62,4 +71,5 @@ class Notices(Output):
         if len(times) < MAX_NOTICES or now - times[0] >= WINDOW_SECONDS:
             times.append(now)
             self._told.add(incident.id)
+            self._told_of_checkpoint &= not incident.failing
             self._say(notice(incident, self._style))

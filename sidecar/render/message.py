@@ -3,11 +3,13 @@
 import re
 
 from sidecar.incidents.announcer import Announcement
+from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Incident, Report, Severity
 from sidecar.render import words
 
 MAX_TITLE_CHARS = 120
 MAX_SENTENCE_CHARS = 400
+MAX_RESUME_CHARS = 700
 MAX_EVIDENCE_LINES = 4
 MAX_EVIDENCE_CHARS = 200
 
@@ -56,7 +58,9 @@ def body(news: Announcement, report: Report, limit: int) -> str:
         f"Job: {_job_state(report)}",
     ]
     why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
-    rest = [f"Next: {inert(words.advice(incident))}", *evidence_lines(incident)]
+    own = without_resume_advice(incident, report)
+    what += [f"Checkpoint: {inert(report.resume_advice, MAX_RESUME_CHARS)}"] if own.advice != incident.advice else []
+    rest = [f"Next: {inert(words.advice(own))}", *evidence_lines(incident)]
     whole = "\n".join(what + why + rest)
     return whole if len(whole) <= limit else _cut("\n".join(what + rest), limit)
 

@@ -137,6 +137,11 @@ class SnapshotCollector(Collector):
         yield self._single(
             "training_last_progress_timestamp_seconds", "When the job last moved on.", snapshot.last_progress_at
         )
+        yield self._single(
+            "checkpoint_last_saved_timestamp_seconds",
+            "When the job last saved a checkpoint.",
+            snapshot.checkpoint_saved_at,
+        )
         yield self._family(
             "training_loss",
             "The last training loss, which may be NaN or infinite.",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Incident, Report
 from sidecar.render import words
 from sidecar.render.style import Style
@@ -69,7 +70,7 @@ def verdict(report: Report, style: Style, *, in_job_log: bool = False, recorded:
         shown = "" if index and heading == rows[index - 1][0] else heading
         text = words.printable(text)
         width = style.columns - _HEADING_WIDTH - 3 if style.columns else len(text) + 1
-        for part in textwrap.wrap(text, width, break_on_hyphens=False):
+        for part in textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=heading != "Checkpoint"):
             lines.append(f"{margin}  {style.paint(shown.ljust(_HEADING_WIDTH), 'heading')}{part}")
             shown = ""
     return "\n".join(lines) + "\n"
@@ -106,11 +107,14 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     if cause:
         yield "What happened", words.described(cause)
         yield "Why", cause.reason
-        yield "What to do", words.advice(cause)
+        yield "What to do", words.advice(without_resume_advice(cause, report))
+        yield "Checkpoint", report.resume_advice
         for evidence in cause.evidence[:MAX_EVIDENCE_LINES]:
             text = _PADDING.sub(r"\1\1", evidence.text.strip())
             text = text if len(text) <= MAX_EVIDENCE_CHARS else text[: MAX_EVIDENCE_CHARS - 1] + "…"
             yield "Evidence", f"{words.place(evidence)}: {text}"
+    elif report.checkpoints:
+        yield "Checkpoint", report.resume_advice
     for incident in others[:MAX_OTHER_INCIDENTS]:
         yield _relation(incident, cause), f"{incident.kind}: {words.described(incident)}"
     if len(others) > MAX_OTHER_INCIDENTS:

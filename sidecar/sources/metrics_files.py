@@ -12,7 +12,7 @@ from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import Source
 from sidecar.sources.files.discovered import DiscoveredMetrics, may_hold_metrics, records_training
 from sidecar.sources.files.events import FolderEvents
-from sidecar.sources.files.finding import PathPattern, folders_named_by
+from sidecar.sources.files.finding import PathPattern, folders_of_process
 from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.naming import checkpoint_of, shown, stream_of, summed_up, unrotated
 from sidecar.sources.files.tailer import Identity, Stamp, end_of, identity_of, stamp_of
@@ -99,7 +99,7 @@ class MetricsSource(Source):
         if self._attached:
             if not (root := self._tree.root) or not (stat := proc.stat_of(root.pid)):
                 return None
-            self._roots = [*_folders_of(root.pid), *self._roots]
+            self._roots = [*folders_of_process(root.pid), *self._roots]
             since, watched_since = since if self._resume else stat.started_at, time.time()
         if self._roots:
             self._discovered = DiscoveredMetrics(self._tree, self._roots, since=since, watched_since=watched_since)
@@ -127,16 +127,6 @@ class MetricsSource(Source):
         }
         spots = tuple(spot for code, sentences in troubles.items() for spot in summed_up(code, sentences))
         return SourceStatus(source=self.name, up=not tails or len(failing) < len(tails), blind_spots=spots)
-
-
-def _folders_of(pid: int) -> list[str]:
-    folder = proc.folder_of(pid)
-    named = [str(path) for path in folders_named_by(proc.command_of(pid), Path(folder or "/"))]
-    with contextlib.suppress(OSError):
-        # In another container the same path may be another folder.
-        if folder and os.path.samefile(folder, proc.path_of(pid, "cwd")):
-            return [folder, *named]
-    return named
 
 
 class NamedMetrics:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sidecar.settings import Settings
 from sidecar.sources.base import Source
 from sidecar.sources.captured_job import CapturedLogs, CapturedSource
+from sidecar.sources.checkpoints.source import CheckpointSource
 from sidecar.sources.files.finding import folders_named_by
 from sidecar.sources.gpu import GpuSource
 from sidecar.sources.logs import LogSource
@@ -23,6 +24,8 @@ class JobSources:
     all: list[Source]
     processes: ProcessSource
     """Also in `all`. The monitor asks this source for inspections."""
+    checkpoints: CheckpointSource
+    """Also in `all`. The monitor asks this source for the files to check."""
 
 
 def watch_sources(
@@ -37,7 +40,7 @@ def watch_sources(
     ]
     if settings.log:
         sources.append(LogSource(settings.log, tree, find_output=False, since=since, resume=restarted))
-    return _with_machine_sources(sources, settings, tree, folders)
+    return _with_machine_sources(sources, settings, tree, folders, since)
 
 
 def attach_sources(settings: Settings, tree: JobTree, since: float) -> JobSources:
@@ -53,11 +56,13 @@ def attach_sources(settings: Settings, tree: JobTree, since: float) -> JobSource
     if has_process or settings.exit_file:
         exit_file = Path(settings.exit_file) if settings.exit_file else None
         sources.append(TargetSource(tree, pid=settings.pid, match=settings.match, exit_file=exit_file))
-    return _with_machine_sources(sources, settings, tree, ())
+    return _with_machine_sources(sources, settings, tree, (), since)
 
 
 def _with_machine_sources(
-    sources: list[Source], settings: Settings, tree: JobTree, folders: Sequence[Path]
+    sources: list[Source], settings: Settings, tree: JobTree, folders: Sequence[Path], since: float
 ) -> JobSources:
     processes = ProcessSource(tree, settings.stacks)
-    return JobSources([processes, ResourceSource(tree, folders), GpuSource(tree), *sources], processes)
+    checkpoints = CheckpointSource(tree, discover_in=folders, since=since, keep_in=settings.keep_checkpoint)
+    machine = [processes, ResourceSource(tree, folders), GpuSource(tree), checkpoints]
+    return JobSources([*machine, *sources], processes, checkpoints)

@@ -50,7 +50,9 @@ class _CountedFile:
 class SavedRun:
     """Reads files and folders as one run. A named file must be understood; one found in a folder may be skipped."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], *, has_checkpoints: bool = False) -> None:
+        """A folder with checkpoints need hold nothing else."""
+        self._has_checkpoints = has_checkpoints
         self._troubles: defaultdict[str, list[str]] = defaultdict(list)
         self._histories: defaultdict[str, RowHistory] = defaultdict(RowHistory)
         self._files: dict[str, bool] = {}
@@ -75,7 +77,7 @@ class SavedRun:
                     raise UserError(f"Cannot read {_name(path)}: {reason}.") from None
                 if isinstance(error, OSError) or not path.lower().endswith(_MOSTLY_NOT_METRICS):
                     self._troubles["file_skipped"].append(f"Skipped {_name(path)}: {reason}.")
-        if not understood:
+        if not understood and not self._has_checkpoints:
             reasons = " ".join(self._troubles["file_skipped"][:1])
             raise UserError(f"Found no log or metrics file that can be read in {self._folder}. {reasons}".strip())
         spots = [spot for code, sentences in self._troubles.items() for spot in summed_up(code, sentences)]
@@ -96,7 +98,7 @@ class SavedRun:
     def _add_folder(self, folder: str) -> None:
         files, whole = run_files(folder)
         self._folder = shown(folder)
-        if not files:
+        if not files and not self._has_checkpoints:
             raise UserError(f"Found no log or metrics file in {self._folder}. Name the files to read.")
         if not whole:
             self._troubles["folder_too_large"].append(f"{self._folder} holds too much to search it all.")

@@ -15,6 +15,7 @@ from pathlib import Path, PurePath
 from sidecar.parsing.metrics_files.registry import has_metrics_name
 from sidecar.sources.files.naming import SYSTEM_FOLDERS, is_foreign_folder, unrotated
 from sidecar.sources.files.tailer import Identity, Stamp, identity_at, identity_of, stamp_of
+from sidecar.system import proc
 
 REST_PER_CPU_SECOND = 2000
 SAVED_UP_SECONDS = 60.0
@@ -96,6 +97,17 @@ def folders_named_by(command: Sequence[str], cwd: Path) -> list[Path]:
             possible.append(path)
     possible.sort(key=lambda path: os.path.dirname(path) == str(cwd))  # those would be found anyway
     return [Path(path) for path in dict.fromkeys(existing + possible)][:MAX_NAMED_FOLDERS]
+
+
+def folders_of_process(pid: int) -> list[str]:
+    """Its working folder, and those that its command line names."""
+    folder = proc.folder_of(pid)
+    named = [str(path) for path in folders_named_by(proc.command_of(pid), Path(folder or "/"))]
+    with contextlib.suppress(OSError):
+        # In another container the same path may be another folder.
+        if folder and os.path.samefile(folder, proc.path_of(pid, "cwd")):
+            return [folder, *named]
+    return named
 
 
 def _possible_paths(command: Sequence[str]) -> Iterable[tuple[str, bool]]:

@@ -1,0 +1,121 @@
+"""When the run was at which step, so that a checkpoint can be placed before or after an event."""
+
+import math
+from bisect import bisect_right
+from typing import NamedTuple
+
+from sidecar.job.steps import Step
+
+MAX_POINTS = 1024
+OUTPUT_LAG_SECONDS = 2.0
+"""A line reaches us no later than this, unless its writer buffers."""
+
+
+class Moment(NamedTuple):
+    """A place in the run, by whichever measures are known."""
+
+    step: int | None = None
+    """Counted through the whole run, even if the log starts again with each epoch."""
+    epoch: int | float | None = None
+    time: float | None = None
+
+
+class _Point(NamedTuple):
+    seen_at: float
+    number: int | None
+    """As the job prints it."""
+    step: int | None
+    epoch: int | float | None
+    lap: int
+    """Grows whenever the numbers start again, or the epoch changes."""
+    late: bool
+
+
+class Timeline:
+    """Keeps a point for each batch of output, and fewer of the older ones. It also notes the first non-finite value."""
+
+    def __init__(self, *, live: bool) -> None:
+        self._live = live
+        self._points: list[_Point] = []
+        self._counts_each_epoch = False
+        self.loss_seen_at: float | None = None
+        self._not_finite: dict[str, tuple[int, Moment]] = {}
+        """For the loss and the gradient: the latest position that was not finite, and where that began."""
+
+    @property
+    def latest(self) -> Moment:
+        return self._moment(self._points[-1]) if self._points else Moment()
+
+    @property
+    def not_finite_since(self) -> list[Moment]:
+        """This comes well before an incident, which waits until an overflow cannot be routine."""
+        return [moment for _, moment in self._not_finite.values()]
+
+    def note(self, step: Step, now: float) -> None:
+        if not step.training:
+            return
+        if step.gained or not self._points:
+            self._add_point(step, now)
+        if (loss := step.losses.get(step.main_loss or "")) is not None:
+            self.loss_seen_at = now
+            if self._not_finite or not math.isfinite(loss):
+                self._follow("loss", loss, step)
+        if step.grad_norm is not None and (self._not_finite or not math.isfinite(step.grad_norm)):
+            self._follow("gradient", step.grad_norm, step)
+
+    def at_time(self, time: float) -> Moment:
+        index = bisect_right(self._points, time, key=lambda point: point.seen_at) if self._live else 0
+        return self._moment(self._points[index - 1]) if index else Moment()
+
+    def at_number(self, number: int | None) -> Moment:
+        """The latest passing of the step that the job printed so. Its time is the last at which it had not come."""
+        points, index = self._points, len(self._points) - 1
+        if not points:
+            return Moment(number)
+        if number is not None:
+            index = next((i for i in range(index, -1, -1) if (points[i].number or 0) >= number), index)
+            while index and _was_past(points[index - 1], points[index], number):
+                index -= 1
+        point = points[index]
+        step = point.step if number is None else number + (point.step or 0) - (point.number or 0)
+        time = point.seen_at - OUTPUT_LAG_SECONDS
+        if index:
+            time = points[index - 1].seen_at if point.late else max(time, points[index - 1].seen_at)
+        return Moment(step, point.epoch, time if self._live else None)
+
+    def _moment(self, point: _Point) -> Moment:
+        return Moment(point.step, point.epoch, point.seen_at if self._live else None)
+
+    def _add_point(self, step: Step, now: float) -> None:
+        points, number, lap = self._points, step.number, 0
+        if points:
+            last = points[-1]
+            is_next_epoch = int(step.epoch or 0) > int(last.epoch or 0)
+            went_back = number is not None and number <= (last.number or 0)
+            self._counts_each_epoch |= went_back and is_next_epoch
+            lap = last.lap + 1 if went_back or is_next_epoch else last.lap
+            if last.seen_at == now and last.lap == lap:
+                points.pop()
+        counted = step.position if self._counts_each_epoch else number
+        points.append(_Point(now, number, counted, step.epoch, lap, step.late))
+        if len(points) > MAX_POINTS:
+            del points[1 : MAX_POINTS // 2 : 2]
+
+    def _follow(self, name: str, value: float, step: Step) -> None:
+        position, since = self._not_finite.get(name, (-1, None))
+        if not math.isfinite(value):
+            self._not_finite[name] = max(position, step.position), since or self.at_number(step.number)
+        elif step.position > position:  # and not a file that lags behind the log
+            self._not_finite.pop(name, None)
+
+
+def _was_past(earlier: _Point, later: _Point, number: int) -> bool:
+    has_restarted = earlier.lap != later.lap and (
+        later.step != later.number or (earlier.number or 0) >= (later.number or 0)
+    )
+    return (earlier.number or 0) >= number and not has_restarted
+
+
+def earliest(moments: list[Moment]) -> Moment | None:
+    by_step = all(moment.step is not None for moment in moments)
+    return min(moments, key=lambda moment: (moment.step if by_step else moment.time) or 0, default=None)

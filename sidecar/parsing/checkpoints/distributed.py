@@ -1,0 +1,56 @@
+"""PyTorch's distributed checkpoints: `.metadata` says where each piece of a tensor is in the `.distcp` files."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sidecar.parsing.checkpoints import safetensors, torch_save
+from sidecar.parsing.checkpoints.archives import SIGNATURE, Archive
+from sidecar.parsing.checkpoints.contents import Contents, Incomplete, Unsupported, Window
+from sidecar.parsing.checkpoints.pickled_arrays import COUNTER_KEYS, counters_from
+from sidecar.parsing.checkpoints.pickles import read_pickle
+
+METADATA = ".metadata"
+SUFFIX = ".distcp"
+
+
+class Piece(NamedTuple):
+    """One tensor's shard, or one other value. It is stored as a whole `torch.save` file."""
+
+    name: str
+    offset: int
+    size: int
+
+
+def read_metadata(file: Window) -> dict[str, list[Piece]]:
+    """The pieces in each file."""
+    pieces = defaultdict(list)
+    for index, place in read_pickle(file.buffered()).field("storage_data").items():
+        name, path, offset, size = index.field("fqn"), *map(place.field, ("relative_path", "offset", "length"))
+        if not (isinstance(name, str) and isinstance(path, str) and type(offset) is type(size) is int):
+            raise Incomplete("is damaged: it does not say where a tensor is")
+        pieces[path].append(Piece(name, offset, size))
+    return pieces
+
+
+def read(file: Window, pieces: list[Piece], *, every: int = 1) -> Contents:
+    """With `every` above 1, only some of the pieces are opened. All must be inside the file."""
+    if safetensors.is_safetensors(file.at(0, min(file.size, 16))):
+        return safetensors.read(file, "")
+    parts = [(piece.name, file.part(piece.offset, piece.size)) for piece in pieces]
+    contents = counters_from(dict(_counters(parts)))
+    for name, part in parts[::every]:
+        if part.at(0, len(SIGNATURE)) != SIGNATURE:
+            raise Unsupported("is compressed or encoded in a way that cannot be checked")
+        for tensor in torch_save.read_archive(Archive(part)).tensors:
+            contents.add(tensor._replace(keys=(name, *tensor.keys)))
+    return contents
+
+
+def _counters(parts: list[tuple[str, Window]]) -> Iterator[tuple[str, int]]:
+    for name, part in parts:
+        key = name.rpartition(".")[2]
+        if key in COUNTER_KEYS and name.count(".") <= 1 and part.at(0, len(SIGNATURE)) == SIGNATURE:
+            value = torch_save.saved_object(Archive(part))
+            if type(value) is int:
+                yield key, value

@@ -1,0 +1,1 @@
+"""Finds checkpoints on the disk, checks their weights, and copies one aside."""
