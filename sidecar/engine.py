@@ -224,7 +224,6 @@ class Engine:
     def _read_unfinished(self, source: str) -> None:
         """Takes what the parsers still hold, such as half a traceback."""
         log = self._logs[source]
-        self._judge_parsed(self.guard.call("ProgressReader", log.progress.flush) or ())
         self._judge_parsed(self.guard.call("FailureReader", log.failures.flush) or ())
 
     # Judging
@@ -241,6 +240,8 @@ class Engine:
             if step is None:
                 return
             if self._history and step.training and step.losses:
+                if step.earlier and step.earlier.losses is not None:
+                    self._history.add_stretch(self.job.steps_total, next(iter(step.losses)), step.earlier.losses)
                 self._history.add_losses(self.job.steps_total, self.job.progress.losses)
             observation = step
         else:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from sidecar.model import Curve, History, Incident, Mark, Number, to_number
 from sidecar.observations.errors import MASK
+from sidecar.observations.stretch import Column
 from sidecar.parsing.lines.block import Block
 
 MAX_BUCKETS = 300
@@ -17,6 +18,7 @@ CONTEXT_LINES = 15
 MAX_CONTEXT_LINE_CHARS = 300
 _TAIL_BYTES = 16384
 _MAX_TAILS = 64
+_PARTS_OF_A_STRETCH = 64
 
 
 class ThinnedCurve:
@@ -81,6 +83,17 @@ class HistoryRecorder:
         self._position = max(self._position, steps_total) if steps_total else self._position + 1
         for name, value in losses.items():
             _add(self._losses, MAX_LOSS_CURVES, name, self._position, float(value))
+
+    def add_stretch(self, steps_total: int | None, name: str, losses: Column) -> None:
+        """Spreads a stretch's losses over the steps since the last one drawn, keeping each part's extremes."""
+        start, width = self._position, math.ceil(len(losses) / _PARTS_OF_A_STRETCH)
+        span = max(0, steps_total - start) if steps_total else len(losses)
+        for first in range(0, len(losses), width):
+            part = losses[first : first + width]
+            for index in sorted({int(part.argmin()), int(part.argmax())}):
+                position = start + round(span * (first + index + 1) / (len(losses) + 1))
+                _add(self._losses, MAX_LOSS_CURVES, name, position, float(part[index]))
+        self._position = start if steps_total else start + span
 
     def add_resource(self, name: str, seconds: float, value: float | None) -> None:
         if value is not None:

@@ -14,6 +14,7 @@ from sidecar.detectors.base import Context, Detector
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation
+from sidecar.observations.stretch import Column
 from sidecar.text import at_step
 
 KEY = "loss:spike"
@@ -35,7 +36,6 @@ EARLY_EXPLOSION_FACTOR = 1e6
 """The same, before there are `MIN_READINGS`."""
 UNFINISHED_FACTOR = 3
 """The same, for a leap that the run ends in."""
-GAP_FACTOR = 20
 CALM_READINGS = 20
 
 
@@ -58,8 +58,6 @@ class _Series:
 
     name: str
     last: Step
-    readings_needed: int
-    spacing: int = 0
     values: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW_READINGS))
     lowest: float = math.inf
     highest: float = -math.inf
@@ -71,9 +69,21 @@ class _Series:
         self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
         self.ceiling = max(self.ceiling, abs(self.values[max(-len(self.values), -RETURN_READINGS)]))
 
+    def extend(self, values: Column) -> None:
+        """The same as adding each."""
+        if len(values) > WINDOW_READINGS:
+            old, values = values[:-WINDOW_READINGS], values[-WINDOW_READINGS:]
+            lowest, highest = float(old.min()), float(old.max())
+            self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
+            self.ceiling = max(self.ceiling, -lowest, highest)
+        recent = [*self.values, *values.tolist()]
+        self.values = deque(recent, WINDOW_READINGS)
+        self.lowest, self.highest = min(self.lowest, *recent), max(self.highest, *recent)
+        self.ceiling = max(self.ceiling, *map(abs, recent[: max(1, len(recent) - RETURN_READINGS + 1)]))
+
     def level_left_by(self, value: float) -> float | None:
         """The recent level, if the value is far above it."""
-        if len(self.values) < self.readings_needed:
+        if len(self.values) < MIN_READINGS:
             return None
         least = RANGE_FRACTION * (self.highest - self.lowest)
         if value - self.values[-1] <= max(least, LEVEL_FRACTION * abs(self.values[-1])):
@@ -109,13 +119,16 @@ class LossSpikeDetector(Detector):
         key = step.origin, name
         series = self._series.get(key)
         if series is None or step.stage != series.last.stage:
-            series = self._series[key] = _Series(name, step, MIN_READINGS)
-        elif step.position - series.last.position > GAP_FACTOR * series.spacing > 0:
-            # A few readings from the middle of a huge log say too little about its noise.
-            series = self._series[key] = _Series(name, step, WINDOW_READINGS)
-        elif step.position == series.last.position and value == series.last.losses[name]:
-            return
-        self._judge(series, step, value)
+            series = self._series[key] = _Series(name, step)
+            is_repeat = False
+        elif step.earlier and step.earlier.losses is not None and name == next(iter(step.losses)):
+            losses, steps = step.earlier.losses, step.earlier.steps
+            self._take_stretch(series, losses, steps)
+            is_repeat = steps is not None and (steps[-1], losses[-1]) == (step.number, value)
+        else:
+            is_repeat = step.position == series.last.position and value == series.last.losses[name]
+        if not is_repeat:
+            self._judge(series, step, value)
         series.last = step
 
     def finish(self) -> None:
@@ -124,8 +137,22 @@ class LossSpikeDetector(Detector):
             if leap and not leap.reported and leap.values[-1] > UNFINISHED_FACTOR * series.ceiling:
                 self._report(series, leap, series.last, "The run ended before it came back.")
 
+    def _take_stretch(self, series: _Series, losses: Column, steps: "Column | None") -> None:
+        """No leap begins in a stretch, but a long one may end there."""
+        if series.leap:
+            is_back = losses <= series.leap.back_below
+            if not is_back.any():
+                return
+            series.leap, losses = None, losses[is_back.argmax() :]
+        elif steps is not None:  # a bar that is redrawn, or another rank, repeats a step's loss
+            last = series.last.number, series.last.losses[series.name]
+            first = [] if (steps[0], losses[0]) == last else [0]
+            is_new = (losses[1:] != losses[:-1]) | (steps[1:] > steps[:-1])
+            losses = losses if first and is_new.all() else losses[first + (is_new.nonzero()[0] + 1).tolist()]
+        series.extend(losses)
+        self._calm_down(len(losses))
+
     def _judge(self, series: _Series, step: Step, value: float) -> None:
-        series.spacing = step.position - series.last.position or series.spacing
         factor = EXPLOSION_FACTOR if len(series.values) >= MIN_READINGS else EARLY_EXPLOSION_FACTOR
         exploded = bool(series.values) and value > factor * max(series.ceiling, 1)
         # A running mean starts each epoch from a single batch.
@@ -160,10 +187,10 @@ class LossSpikeDetector(Detector):
             for held in leap.values:
                 series.add(held)
 
-    def _calm_down(self) -> None:
-        self._calm += 1
-        if self._calm == CALM_READINGS:
+    def _calm_down(self, readings: int = 1) -> None:
+        if self._calm < CALM_READINGS <= self._calm + readings:
             self.store.resolve(KEY)
+        self._calm += readings
 
     def _report(self, series: _Series, leap: _Leap, latest: Step, reason: str) -> None:
         leap.reported = True

@@ -95,6 +95,9 @@ class NanLossDetector(Detector):
         history.readings += 1
         main = next(iter(step.losses))
         bad = [name for name, value in step.losses.items() if not math.isfinite(value)]
+        if step.earlier and step.earlier.losses is not None and main not in bad and main in history.finite:
+            last = history.finite[main]
+            history.finite[main] = last._replace(smallest=min(last.smallest, float(abs(step.earlier.losses).min())))
         if standing_of(main) < Standing.AVERAGE:
             self._follow_zeros(step, history, main)
             # With no finite loss to compare, one 0 may be a real one at a step that overflowed.

@@ -70,7 +70,7 @@ class NanState:
             self._begin(position)
             self._store.repeat(self._key, describe())
         elif position > self._counted_at:
-            self._store.put(self._key, replace(known, count=known.count + 1))
+            self._store.put(self._key, replace(known, count=known.count + step.count_since(self._counted_at)))
         self._counted_at = max(self._counted_at, position)
         before = self._affected.get(origin)
         good_and_bad = step.numbered and self._last_good == (origin, position)

@@ -7,11 +7,13 @@ from cachetools import FIFOCache
 
 from sidecar.model import Progress
 from sidecar.observations import Reading
-from sidecar.parsing.names import MAX_LOSS_NAMES
+from sidecar.observations.stretch import Stretch
+from sidecar.parsing.names import MAX_COUNTER, MAX_LOSS_NAMES
 
 LATE_RANK_READINGS = 4
 """A step among this many latest ones is another rank's late line, not a return to a checkpoint."""
 MAX_BAR_TOTALS = 16
+_STRETCH_TAIL = 64
 
 
 class StepCounter:
@@ -47,6 +49,8 @@ class StepCounter:
 
     def update(self, reading: Reading) -> bool:
         """Takes a training reading. True if it shows anything new."""
+        if reading.earlier:
+            self._take_stretch(reading.earlier, next(iter(reading.losses), ""))
         if self._begins_stage(reading):
             self.stage += 1
         if reading.losses and not self._losses and self.step == self.total and reading.step not in (None, self.step):
@@ -67,6 +71,24 @@ class StepCounter:
                 self.count += 1
                 self._counted_ahead = not reading.losses
         return new_epoch or new_losses
+
+    def _take_stretch(self, stretch: Stretch, name: str) -> None:
+        """Steps only grow in a stretch, so the last few say all. With none, each new loss is a step."""
+        if stretch.steps is not None:
+            last_steps = (int(step) for step in stretch.steps[-_STRETCH_TAIL:].tolist() if step < MAX_COUNTER)
+            for step in list(dict.fromkeys(last_steps))[-LATE_RANK_READINGS:]:
+                if self.step is not None and step > self.step:
+                    self.count, self.step = self.count + step - self.step, step
+                    self._recent.append(step)
+        elif self.step is None and stretch.losses is not None and name == next(iter(self._losses), None):
+            losses, epochs = stretch.losses, stretch.epochs
+            is_new = losses[1:] != losses[:-1]
+            if epochs is not None:
+                is_new |= epochs[1:] > epochs[:-1]
+            self.count += int(is_new.sum())
+            if losses[0] != self._losses[name] or (epochs is not None and epochs[0] != self.epoch):
+                self.count += 1
+            self._losses[name] = float(losses[-1])
 
     def _begins_stage(self, reading: Reading) -> bool:
         if reading.epoch is not None and self.epoch is not None and reading.epoch < self.epoch:

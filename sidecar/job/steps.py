@@ -9,6 +9,7 @@ from cachetools import FIFOCache
 from sidecar.job.step_counter import StepCounter, TrainingBar
 from sidecar.model import Evidence, Number, Progress, to_number
 from sidecar.observations import Observation, Reading
+from sidecar.observations.stretch import Stretch
 from sidecar.parsing.names import MAX_LOSS_NAMES, Standing, main_loss, standing_of
 
 MAX_ORIGINS = 256
@@ -55,6 +56,22 @@ class Step(Observation, frozen=True, kw_only=True):
     learning_rate: float | None
     printed: Reading
     """For the evidence."""
+
+    @property
+    def earlier(self) -> Stretch | None:
+        """Where input is read in bulk, the values of this curve between the previous step and this one."""
+        return self.printed.earlier
+
+    def count_since(self, position: int) -> int:
+        """How many different steps beyond that position this one and its stretch tell of."""
+        earlier, new = self.earlier, self.position - position
+        if earlier is None or new <= 1:
+            return 1 if new > 0 else 0
+        if earlier.steps is None or self.number is None:
+            values = earlier.grad_norms if earlier.losses is None else earlier.losses
+            return min(new, 1 if values is None else len(values) + 1)
+        steps = earlier.steps[(earlier.steps > self.number - new) & (earlier.steps < self.number)]
+        return 2 + int((steps[1:] != steps[:-1]).sum()) if len(steps) else 1
 
     @property
     def evidence(self) -> Evidence:

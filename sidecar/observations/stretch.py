@@ -15,12 +15,14 @@ class Stretch(Struct, frozen=True, kw_only=True, eq=False):
     """The values of the readings that came between one reading of a curve and the next one that was handed on.
 
     Nothing happens in a stretch: no counter goes back, no total changes, no value turns or stops being finite or
-    zero, the loss does not leap, and no error is printed. `parsing.stretches` sees to that. All columns have one
-    length, and a column is None where the readings lack that value.
+    zero, the loss does not leap, and no error is printed. `parsing.stretches` sees to that. Each column holds
+    the values that were printed, in order, and is None if there were none.
     """
 
     steps: "Column | None" = None
-    """As printed; NaN for a reading without one."""
+    """As long as `losses`; NaN for a loss that was printed without a step."""
+    epochs: "Column | None" = None
+    """Likewise."""
     losses: "Column | None" = None
     """Of the first loss of the reading that carries the stretch."""
     grad_norms: "Column | None" = None

@@ -20,7 +20,7 @@ class LogParser:
         self.lines = LineSplitter(source, mask)
         self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
         self.own_verdicts = None if live else OwnVerdictReader()
-        self.progress = ProgressReader(source, signatures.progress_formats, live=live, explain=explain)
+        self.progress = ProgressReader(source, signatures.progress_formats, explain=explain)
 
     @staticmethod
     def in_order(readings: Placed, findings: Placed) -> list[Observation]:

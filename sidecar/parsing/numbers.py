@@ -18,15 +18,7 @@ _NON_FINITE = (
     r"(?:\.?(?:nan|NaN|Nan)(?:\(s?ind\)|x{3,9})?(?:(?![a-z_])|(?=step|epoch|iter|train|loss))"
     r"|[Ii]nf(?:inity|x{3,9})?(?![a-z_])|(?:NAN|INF)(?![A-Za-z_])|0\.#(?:QNAN|IND|INF)0*)"
 )
-VALUE = rf"[-+]?(?:{_NON_FINITE}|(?:0{{1,3}}(?:,000){{1,4}}(?![0.])|0++)(?:{_DECIMALS})?(?:[eE][-+]?0{{1,3}})?|\.0++)"
-
-NON_FINITE_CANDIDATES = (
-    rb"[^A-Za-z](nan|NaN|Nan)([^a-z_]|xxx|step|epoch|iter|train|loss)",
-    rb"[^A-Za-z][Ii]nf((inity)?[^a-z_]|xxx)",
-    rb"[^A-Za-z](NAN|INF)[^A-Za-z_]",
-    rb"1\.#(QNAN|IND|INF)",
-)
-"""The same spellings, for the fast pass over real lines."""
+VALUE = rf"[-+]?(?:{_NON_FINITE}|(?:0{{1,3}}(?:,000){{1,4}}(?!0)|0++)(?:{_DECIMALS})?(?:[eE][-+]?0{{1,3}})?|\.0++)"
 
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _WRAPPED = re.compile(r"(?:\[|(?:tf\.)?tensor\(\[?|np\.float\d+\(|array\(\[?)([^,)\]]+).*", re.IGNORECASE)
@@ -77,7 +69,7 @@ def read_logged_number(text: str) -> float | None:
 
 
 def is_non_finite(text: str) -> bool:
-    return "n" in text or "N" in text
+    return "n" in text or "N" in text or "#" in text
 
 
 def all_finite(values: dict[str, float]) -> bool:

@@ -5,8 +5,12 @@ from sidecar.model import Progress
 from sidecar.observations import Reading
 from sidecar.parsing.lines.splitter import LineSplitter
 from sidecar.parsing.names import MAX_LOSS_NAMES
-from sidecar.parsing.progress import ProgressReader
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.parsing.progress.reader import ProgressReader
+from sidecar.rules.packs import load_rules
 from tests.detectors.training import record
+
+FORMATS = ProgressFormats(load_rules().built_in_progress_rules)
 
 
 class Job:
@@ -18,7 +22,7 @@ class Job:
         return [self.tracker.resolve(reading, self.now).gained for reading in readings]
 
     def print(self, *lines, source="stdout"):
-        splitter, reader = self._readers.setdefault(source, (LineSplitter(source), ProgressReader(source, live=True)))
+        splitter, reader = self._readers.setdefault(source, (LineSplitter(source), ProgressReader(source, FORMATS)))
         block = splitter.feed("".join(line + "\n" for line in lines).encode())
         return self.feed(*(reading for _, reading in reader.read(block)))
 

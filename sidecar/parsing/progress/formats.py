@@ -62,6 +62,12 @@ class ProgressFormats:
             shape = compile_rule(rule.pattern).sub(lambda found: filler * len(found[0]), shape)
         return shape
 
+    def own_matches(self, lines: bytes) -> Iterator[int]:
+        """An offset in each line that one of the user's formats may match."""
+        for entry in self.own:
+            for found in compiled(f"(?m){entry.pattern}").finditer(lines):
+                yield found.start()
+
     def own_values(self, line: str) -> tuple[str, dict[str, float]] | None:
         """The id and the numbers of the user's first format that captures a number. RE2 keeps this linear."""
         for entry in self.own:

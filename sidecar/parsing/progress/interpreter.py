@@ -39,7 +39,7 @@ class Interpreter:
         self._source = source
         self._formats = formats
         self._explain = explain
-        self._header: Header = ()
+        self.header: Header = ()
         self._wordings: LRUCache[str, float | None] = LRUCache(MAX_WORDINGS)
         """Those that were seen with a finite loss, and the last count of those that may be counters."""
         self._has_plain_loss = False
@@ -55,24 +55,12 @@ class Interpreter:
         self._bar_loss_was_finite = False
         self._best_lone_step = math.inf
 
-    def non_finite(self, line: bytes) -> tuple[bool, bool]:
-        """Whether the line has such a training loss, and such a gradient norm. The look leaves no trace."""
-        if taught := self._taught(line):
-            return not all_finite(taught.losses), not math.isfinite(taught.grad_norm or 0)
-        return shape_of(line, self._header, self._formats).non_finite
-
-    def is_training(self, line: bytes) -> bool | None:
-        """None if the line holds no reading at all. This leaves no trace either."""
-        if self._taught(line):
-            return True
-        return max((layout.training for layout in shape_of(line, self._header, self._formats).layouts), default=None)
-
     def read(self, line: bytes, line_number: int) -> list[Observation]:
         if taught := self._taught(line, line_number):
             return [taught]
-        shape = shape_of(line, self._header, self._formats)
+        shape = shape_of(line, self.header, self._formats)
         if shape.header:
-            self._header = with_digits(shape.header, line.decode(errors="replace"))
+            self.header = with_digits(shape.header, line.decode(errors="replace"))
         if shape.announces_evaluation:
             self._after_heading = READINGS_UNDER_A_HEADING
         if not shape.layouts and not shape.overflow:
@@ -118,7 +106,7 @@ class Interpreter:
         text = line.decode(errors="replace").strip()
         return [Ignored(source=self._source, line=line_number, text=text, rule=reason.rule, why=reason.why)]
 
-    def _taught(self, line: bytes, line_number: int | None = None) -> Reading | None:
+    def _taught(self, line: bytes, line_number: int) -> Reading | None:
         """The reading by a format of the user's, which comes before all else."""
         if not self._formats.own:
             return None

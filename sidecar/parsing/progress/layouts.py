@@ -1,7 +1,7 @@
 """Puts a shape's named numbers together into readings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,6 +52,12 @@ class ReadingLayout:
     bar: Form | None = None
     unknown_bar: bool = False
     """It is a bar whose description does not say what it counts."""
+
+    @property
+    def treatment(self) -> Hashable:
+        """All that the interpreter goes by, apart from the values."""
+        doubts = self.trust, self.wording, self.averages_only, self.secondary and self.secondary.id, self.guessed
+        return self.rule, self.training, self.lone_step, self.bar, self.unknown_bar, doubts
 
 
 class SetAside(NamedTuple):

@@ -1,7 +1,7 @@
 """Everything that a line's shape says. A log has few shapes, so the work is done once and remembered."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,15 +9,51 @@ from sidecar.parsing.lines.ranks import rank_span
 from sidecar.parsing.numbers import TO_SHAPE, Span, is_non_finite
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.layouts import BY_NAME, ReadingLayout, SetAside, layouts_of
-from sidecar.parsing.progress.tables import Header, header_of, row_layouts
+from sidecar.parsing.progress.tables import Header, header_of, may_be_row, row_layouts
 from sidecar.rules.progress import ProgressMeaning
 
-MAX_CACHED_SHAPES = 2048
+MAX_CACHED_SHAPES = 4096
 MAX_CACHED_SHAPE_BYTES = 1024
 
 _HEADING_CHARS = 160
+_MAX_BULK_NUMBER_CHARS = 40
 _NUMBER_NEAR_A_LOSS = re.compile(r"loss.{0,40}(?:0\.0|\bnan\b|\binf\b)")
 _UNNAMED = SetAside(BY_NAME, "no number follows a name that means a loss")
+_VALUE_FIELDS = "step", "total_steps", "epoch", "loss", "grad_norm", "learning_rate"
+
+
+class NumberPlace(NamedTuple):
+    offset: int
+    """In bytes, from the start of the line."""
+    spelling: str
+    """The number's own shape, such as `0.000e-00`."""
+
+
+class NumberPlaces(NamedTuple):
+    """Where the numbers stand that are read in bulk."""
+
+    step: NumberPlace | None = None
+    total_steps: NumberPlace | None = None
+    epoch: NumberPlace | None = None
+    loss: NumberPlace | None = None
+    grad_norm: NumberPlace | None = None
+    learning_rate: NumberPlace | None = None
+    rank: NumberPlace | None = None
+    name_digits: NumberPlace | None = None
+    scale: NumberPlace | None = None
+    skipped: NumberPlace | None = None
+    nan_steps: NumberPlace | None = None
+
+
+class LineKind(NamedTuple):
+    """What the lines have in common that one `print` call makes, whatever the widths of their numbers."""
+
+    loss: str
+    """The shape of the main loss's name, or nothing."""
+    fields: tuple[str, ...]
+    is_bar: bool
+    treatment: Hashable
+    """All else by which the interpreter tells lines apart."""
 
 
 class Shape(NamedTuple):
@@ -27,6 +63,8 @@ class Shape(NamedTuple):
     set_aside: SetAside | None = None
     rank: Span | None = None
     header: Header | None = None
+    may_be_row: bool = False
+    """Under a header, it may mean something else."""
     announces_evaluation: bool = False
     overflow: str = ""
     """The rule by which it tells of a skipped update."""
@@ -34,61 +72,92 @@ class Shape(NamedTuple):
     scale_is_log2: bool = False
     skipped: tuple[Span, Span] | None = None
     """Megatron's counts of the steps since its last line that were skipped, and that had a NaN loss."""
-    non_finite: tuple[bool, bool] = False, False
-    """Whether a training loss in it is not finite, and whether a gradient norm is not."""
+
+    kind: LineKind | None = None
+    """Set if the line holds one reading that can be taken in bulk."""
+    places: NumberPlaces = NumberPlaces()
+    non_finite_losses: int = 0
+    """A bit for each loss."""
+    is_landmark: bool = False
+    """It says something that cannot be taken in bulk."""
 
 
 def shape_of(line: bytes, header: Header, formats: ProgressFormats) -> Shape:
     """`header` is that of the table that the line may be a row of."""
-    analyse = _remembered if len(line) <= MAX_CACHED_SHAPE_BYTES else _analyse
-    return analyse(line.translate(TO_SHAPE), header, formats)
+    return analyse_shape(line.translate(TO_SHAPE), header, formats)
+
+
+def analyse_shape(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
+    analyse = _remembered if len(data) <= MAX_CACHED_SHAPE_BYTES else _analyse
+    shape = analyse(data, (), formats)
+    return analyse(data, header, formats) if header and shape.may_be_row else shape
 
 
 def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
-    shape = data.decode(errors="replace")
-    lower, bare = shape.lower(), formats.overwritten(ProgressMeaning.PREFIX, shape, " ")
-
-    def has(*words: str) -> bool:
-        return any(map(lower.__contains__, words))
-
-    def any_non_finite(spans: Iterable[Span | None]) -> bool:
-        return any(span and is_non_finite(shape[slice(*span)]) for span in spans)
-
-    found = (row_layouts(bare, header, formats) or layouts_of(shape, formats)) if has("0", "nan", "inf") else ()
+    text = data.decode(errors="replace")
+    lower, bare = text.lower(), formats.overwritten(ProgressMeaning.PREFIX, text, " ")
+    has_number = "0" in lower or "nan" in lower or "inf" in lower
+    found = (row_layouts(bare, header, formats) or layouts_of(text, formats)) if has_number else ()
     layouts = tuple(layout for layout in found if isinstance(layout, ReadingLayout))
-    new_header = header_of(bare) if has("gpu_mem") or (not layouts and has("loss", "cls")) else None
-    overflow = formats.first(ProgressMeaning.OVERFLOW, shape)
-    heading = not layouts and formats.first(ProgressMeaning.EVALUATION_HEADING, shape[-_HEADING_CHARS:]) is not None
+    may_be_header = "gpu_mem" in lower or (not layouts and ("loss" in lower or "cls" in lower or "cost" in lower))
+    new_header = header_of(bare) if may_be_header else None
+    overflow = formats.first(ProgressMeaning.OVERFLOW, text)
+    heading = not layouts and formats.first(ProgressMeaning.EVALUATION_HEADING, text[-_HEADING_CHARS:]) is not None
+    is_row = has_number and may_be_row(bare)
     if not (layouts or new_header or overflow or heading):
         set_aside = next((reason for reason in found if isinstance(reason, SetAside)), None)
-        return Shape(set_aside=set_aside or (_UNNAMED if _NUMBER_NEAR_A_LOSS.search(lower) else None))
-    skipped = next((match for _, match in formats.matches(ProgressMeaning.SKIPPED_STEPS, shape)), None)
-    training = [layout for layout in layouts if layout.training]
+        return Shape(
+            set_aside=set_aside or (_UNNAMED if _NUMBER_NEAR_A_LOSS.search(lower) else None), may_be_row=is_row
+        )
+    skipped = next((match for _, match in formats.matches(ProgressMeaning.SKIPPED_STEPS, text)), None)
     scales = []
-    if overflow or skipped or training:
+    if overflow or skipped or any(layout.training for layout in layouts):
         meaning = ProgressMeaning.NEW_SCALE if overflow or skipped else ProgressMeaning.SCALE
-        scales = [match.span("scale") for _, match in formats.matches(meaning, shape)]
-    non_finite = (
-        any_non_finite(value for layout in training for _, value in layout.losses),
-        any_non_finite(layout.grad_norm for layout in training),
-    )
-    return Shape(
+        scales = [match.span("scale") for _, match in formats.matches(meaning, text)]
+    shape = Shape(
         layouts=layouts,
-        rank=_rank(shape, layouts),
+        rank=_rank(text, layouts),
         header=new_header,
+        may_be_row=is_row,
         announces_evaluation=heading,
         overflow=overflow.id if overflow else "",
         scale=scales[-1] if scales else None,
-        scale_is_log2=formats.first(ProgressMeaning.LOG2_SCALE, shape) is not None,
+        scale_is_log2=bool(scales) and formats.first(ProgressMeaning.LOG2_SCALE, text) is not None,
         skipped=(skipped.span("skipped"), skipped.span("nan")) if skipped else None,
-        non_finite=non_finite,
+        is_landmark=True,
+    )
+    return shape if len(layouts) != 1 or new_header or overflow or shape.scale_is_log2 else _for_bulk(shape, text)
+
+
+def _for_bulk(shape: Shape, text: str) -> Shape:
+    (layout,) = shape.layouts
+    names = [name if isinstance(name, str) else text[name[0] : name[1]] for name, _ in layout.losses]
+    name, loss = layout.losses[0] if layout.losses else ("", None)
+
+    def place(span: Span | None) -> NumberPlace | None:
+        return span and NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
+
+    values = layout.step, layout.total, layout.epoch, loss, layout.grad_norm, layout.learning_rate
+    name_digits = None
+    if not isinstance(name, str) and "0" in names[0] and (found := place(name)):
+        name_digits = found._replace(spelling=re.sub(b"[^0]", b",", names[0].encode()).decode())
+    skipped, nan_steps = shape.skipped or (None, None)
+    spans = [*values, shape.rank, None, shape.scale, skipped, nan_steps]
+    if any(span and span[1] - span[0] > _MAX_BULK_NUMBER_CHARS for span in spans):
+        return shape
+    fields = tuple(field for field, span in zip(_VALUE_FIELDS, values, strict=True) if span)
+    return shape._replace(
+        kind=LineKind(names[0] if names else "", fields, layout.bar is not None, (*names, layout.treatment)),
+        places=NumberPlaces(*map(place, spans))._replace(name_digits=name_digits),
+        non_finite_losses=sum(1 << n for n, (_, span) in enumerate(layout.losses) if is_non_finite(text[slice(*span)])),
+        is_landmark=False,
     )
 
 
-def _rank(shape: str, layouts: tuple[ReadingLayout, ...]) -> Span | None:
+def _rank(text: str, layouts: tuple[ReadingLayout, ...]) -> Span | None:
     """`100: loss 0.5` begins like a line that srun labelled, but with no other counter the number may be the step."""
-    rank = rank_span(shape)
-    if rank and layouts and not shape[: rank[0]].strip():
+    rank = rank_span(text)
+    if rank and layouts and not text[: rank[0]].strip():
         return rank if any((layout.step or layout.epoch) not in (None, rank) for layout in layouts) else None
     return rank
 

@@ -20,6 +20,7 @@ _SPACED_CELL = re.compile(r"[^\s,]++(?: [^\s,]++)*+")
 _WORD_CELL = re.compile(r"[^\s,|│┃]++")
 _CELL_STYLES = (_RULED_CELL, _SPACED_CELL, _WORD_CELL)
 _NUMBER_CELL = re.compile(rf" *+(?:(?P<count>{INTEGER})/(?P<total>{INTEGER})|(?P<value>{VALUE})) *+")
+_TWO_NUMBER_CELLS = re.compile(r"(?:^|[\s,|│┃])0[0/,.]*+[\s,|│┃](?:.*[\s,|│┃])?[-+]?(?:0|\.0|[nN][aA]|[iI][nN][fF])")
 _BAR_AFTER_ROW = re.compile(r": {1,3}0{1,3}%")
 _SPACY_COLUMNS = {"E": "epoch", "#": "step"}
 _YOLO_LOSSES = word_set("box obj cls giou xy wh conf seg dfl total theta angle")
@@ -54,6 +55,11 @@ def with_digits(header: Header, line: str) -> Header:
             end = start + len(name)
         names.append(line[start:end] if start >= 0 else name)
     return tuple(names)
+
+
+def may_be_row(shape: str) -> bool:
+    """True if the line has a counter and a value in cells of their own, or is YOLO's."""
+    return len(shape) <= _MAX_ROW_CHARS and _TWO_NUMBER_CELLS.search(shape) is not None
 
 
 def row_layouts(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:

@@ -1,0 +1,163 @@
+import math
+import random
+from itertools import pairwise
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sidecar.model import Kind
+from sidecar.observations import Reading
+from sidecar.parsing.lines.block import Block
+from sidecar.parsing.progress import reader
+from sidecar.parsing.progress.formats import ProgressFormats
+from sidecar.parsing.progress.reader import ProgressReader
+from sidecar.parsing.stretches import Columns, StretchFinder
+from sidecar.rules.packs import load_rules
+from sidecar.rules.schema import ProgressFormat
+from tests.live import FIXTURES
+from tests.replay import Replay, scan
+
+RULES = load_rules().built_in_progress_rules
+FORMATS = ProgressFormats(RULES)
+STYLES = {
+    "plain": "step {step} loss {loss} lr 1e-03 grad_norm {norm}\n",
+    "two ranks": "[rank0]: step {step} loss {loss}\n[rank1]: step {step} loss 2.{step}\n",
+    "ranks without a prefix": "step {step} loss {loss}\n" * 2,
+    "a bar and a dict": "\r 1%|█ | {step}/9000 [00:01<00:09]\n{{'loss': {loss}, 'grad_norm': {norm}}}\n",
+    "the loss twice": "Iteration {step}, loss = {loss}\n  Train net output #0: loss = {loss}\n",
+    "epochs only": "Epoch {step}: loss {loss}, val_loss 9.5\n",
+    "terms": "iter {step} loss 2.{step} loss_cls {loss}\n",
+    "a table": "{step}   {loss}\n",
+}
+OTHER_LINES = {
+    "chatter": "reward nan\n",
+    "crash": "Segmentation fault (core dumped)\n",
+    "overflow": "Gradient overflow. Skipping step, reducing loss scale to 1024\n",
+    "evaluation": "Evaluating\nloss 7.5\n",
+}
+
+
+def steps(start, end, loss=None, norm="0.5", style="plain"):
+    noise = random.Random(start)
+    line = STYLES[style].format
+    return "".join(line(step=n, loss=loss or f"{2 + noise.random():.4f}", norm=norm) for n in range(start, end))
+
+
+def in_bulk(from_bytes=0):
+    return mock.patch.multiple(reader, BULK_BLOCK_BYTES=from_bytes, BULK_AFTER_BYTES=0)
+
+
+def line_by_line():
+    return in_bulk(math.inf)
+
+
+def read(text, formats=FORMATS):
+    with in_bulk():
+        return [found for _, found in ProgressReader("log", formats).read(Block("log", text.encode()))]
+
+
+def all_values(readings, column, own):
+    stretches = [() if r.earlier is None else getattr(r.earlier, column) for r in readings]
+    return [value for stretch, r in zip(stretches, readings, strict=True) for value in (*stretch, own(r))]
+
+
+def incidents(report, kind):
+    return [incident for incident in report.incidents if incident.kind is kind]
+
+
+@pytest.mark.parametrize("spelling", ["{:.4f}", "{:.3e}", "{:.2E}", "-{:.6f}", "{!r}", "{:,.1f}", "{:.0f}"])
+def test_every_value_is_handed_on_though_few_lines_are_interpreted(spelling):
+    losses = [spelling.format(3000 / (1 + n / 100)) for n in range(2000)]
+    found = read("".join(f"é step {n} loss {loss} lr 2.5e-04\n" for n, loss in enumerate(losses)))
+    assert len(found) < 200
+    assert all_values(found, "steps", lambda r: r.step) == list(range(2000))
+    assert all_values(found, "learning_rates", lambda r: r.learning_rate) == pytest.approx([2.5e-4] * 2000)
+    expected = [float(loss.replace(",", "")) for loss in losses]
+    assert all_values(found, "losses", lambda r: r.losses["loss"]) == pytest.approx(expected, rel=1e-12)
+
+
+def test_one_spike_and_one_nan_deep_in_a_large_log_are_found_and_the_last_step_is_exact():
+    log = steps(0, 20_000) + steps(20_000, 20_001, "98.5") + steps(20_001, 30_000) + steps(30_000, 30_001, "nan")
+    report = scan(log + steps(30_001, 40_000) + "so much to say\n" * 50_000)
+    assert [(i.kind, i.step, i.resolved) for i in report.incidents] == [
+        (Kind.LOSS_SPIKE, 20_000, True),
+        (Kind.NAN_LOSS, 30_000, True),
+    ]
+    assert report.progress.step == 39_999
+
+
+def test_each_step_of_a_run_that_stays_nan_is_counted():
+    (incident,) = incidents(scan(steps(0, 500) + steps(500, 20_000, "nan")), Kind.NAN_LOSS)
+    assert (incident.step, incident.count, incident.details["last_finite_step"]) == (500, 19_500, 499)
+
+
+def test_a_live_flood_gives_its_last_step_at_once():
+    replay = Replay()
+    replay.print(steps(0, 20_000), end="")
+    assert replay.report.progress.step == 19_999
+
+
+def test_each_restart_of_the_step_is_interpreted_with_the_line_before_it():
+    found = [reading.step for reading in read(steps(0, 900) + steps(850, 2000) + steps(0, 700))]
+    assert [pair for pair in pairwise(found) if pair[1] < pair[0]] == [(899, 850), (1999, 0)]
+
+
+def test_losses_whose_names_differ_only_in_digits_are_different_curves():
+    found = read("".join(f"step {n} loss_1 0.5\nstep {n} loss_2 0.7\n" for n in range(900)))
+    first = [reading for reading in found if "loss_1" in reading.losses]
+    assert all_values(first, "losses", lambda r: r.losses["loss_1"]) == [0.5] * 900
+
+
+def test_a_users_format_has_each_of_its_lines_read():
+    formats = ProgressFormats(RULES, [ProgressFormat(id="own", pattern=r"^@(?P<step>\d+) J=(?P<loss>\S+)$")])
+    assert [r.step for r in read("".join(f"@{n} J=1.5\nhello\n" for n in range(500)), formats)] == list(range(500))
+
+
+def test_a_tables_columns_are_condensed_like_a_log():
+    losses = np.full(5000, 0.5)
+    losses[3000] = math.nan
+    columns = Columns(5000, step=np.arange(5000.0), loss=losses)
+    found = list(StretchFinder().condense(columns, lambda n: Reading(source="", step=n, losses={"loss": losses[n]})))
+    assert {2999, 3000, 3001, 4999} <= {reading.step for reading in found}
+    assert len(found) < 300
+    assert all_values(found, "steps", lambda r: r.step) == list(range(5000))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("recorded/*-n[ao]n*.log")), ids=lambda path: path.name)
+def test_a_recorded_log_has_the_same_report_in_bulk(path):
+    with in_bulk():
+        report = scan(path.read_bytes())
+    with line_by_line():
+        assert report == scan(path.read_bytes())
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(list(STYLES)),
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "", "nan", "90.5", "0.0", "1e12", "nan norm", "restart", *OTHER_LINES]),
+            st.sampled_from([1, 3, 30, 200]),
+        ),
+        max_size=6,
+    ),
+    st.lists(st.integers(0, 30_000), max_size=5),
+)
+def test_the_report_is_that_of_reading_each_line_wherever_the_log_is_cut(style, parts, cuts):
+    log, step = "step   loss\n" + steps(0, 200, style=style), 200
+    for kind, length in parts:
+        if kind in OTHER_LINES:
+            log += OTHER_LINES[kind] * min(length, 3)
+            continue
+        step = 0 if kind == "restart" else step
+        loss, norm = (None, "nan") if kind == "nan norm" else (None if kind == "restart" else kind, "0.5")
+        log += steps(step, step + length, loss, norm, style)
+        step += length
+    data = log.encode()
+    with in_bulk(2000):
+        report = scan(*(data[start:end] for start, end in pairwise([0, *sorted(cuts), len(data) + 30_000])))
+    with line_by_line():
+        assert report == scan(data)
