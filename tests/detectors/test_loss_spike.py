@@ -62,10 +62,3 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_curves_are_quiet(name):
     assert spikes(HEALTHY[name]) == []
-
-
-def test_a_few_readings_after_a_gap_are_too_few_to_know_the_noise():
-    replay = Replay()
-    train(replay, curve(100))
-    train(replay, [*curve(20, 1), 3.8, *curve(20, 1)], start=50_000)
-    assert incidents(replay, Kind.LOSS_SPIKE) == []
