@@ -199,6 +199,8 @@ class GpuReading(Struct, frozen=True, kw_only=True):
     uuid: str
     name: str | None = None
     utilization_ratio: float | None = None
+    memory_activity_ratio: float | None = None
+    """The share of the time in which its memory was read or written."""
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     power_watts: float | None = None

@@ -239,6 +239,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     stop_on: Annotated[tuple[Kind, ...], Option(
         "KIND[,KIND]", "Stop the job when one of these is critical. Otherwise it is never touched.",
         _kind, _COMMAS)] = ()
+    stop_after: Annotated[float | None, Option(
+        "SECONDS", "How long a critical stall must have lasted before --stop-on acts. Default: 300, or --stall-after.",
+        _seconds)] = None
     stop_grace: Annotated[float, Option(
         "SECONDS", "The time from SIGTERM to SIGKILL. Default: 30.", _seconds)] = 30.0
     keep_checkpoint: Annotated[str | None, Option(

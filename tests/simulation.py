@@ -45,14 +45,17 @@ class Process:
     threads: dict = field(default_factory=dict)
     """Other threads' stacks, by name."""
     noise: float = 0.0
-    """The CPU use of those threads."""
+    """The CPU use of those threads, or of a native thread with no name if there are none."""
+    connections: int = 1
+    """Its socket traffic is spread over so many."""
 
     def __post_init__(self):
         self.totals = dict.fromkeys(("cores", "io", "socket", "wakeups", "noise"), 0.0)
         self.compute()
 
-    def do(self, wait, stack, *, cores=0.004, io=0, socket=0, wakeups=0):
+    def do(self, wait, stack, *, cores=0.004, io=0, socket=0, wakeups=0, has_timeout=None):
         self.wait, self.stack, self.moving = wait, stack, False
+        self.has_timeout = wait is Wait.POLL if has_timeout is None else has_timeout
         self.rates = {"cores": cores, "io": io, "socket": socket, "wakeups": wakeups}
         return self
 
@@ -81,13 +84,20 @@ class Process:
         cpu = self.totals["cores"] + self.totals["noise"]
         return ProcessSample(**known, cpu_seconds=cpu, io_bytes=int(1 + self.totals["io"]) * own_user)
 
-    def detail(self, own_user):
+    def detail(self, own_user, ptrace):
+        def thread(id, wait, has_timeout, **counters):
+            wait = wait if own_user or wait is Wait.NOTHING else Wait.UNKNOWN
+            return ThreadSample(
+                id=id, name="python", wait=wait, has_timeout=has_timeout if ptrace else None, **counters
+            )
+
+        main = thread(self.pid, self.wait, self.has_timeout, wakeups=int(self.totals["wakeups"]))
+        other = thread(-self.pid, Wait.LOCK, False, wakeups=0, cpu_seconds=self.totals["noise"])
+        sockets = dict.fromkeys(range(self.connections), int(self.totals["socket"] / self.connections))
         return ProcessDetail(
             sample=self.sample(own_user),
-            wait=self.wait if own_user or self.wait is Wait.NOTHING else Wait.UNKNOWN,
-            wakeups=int(self.totals["wakeups"]),
-            threads=(ThreadSample(id=-self.pid, name="python", cpu_seconds=self.totals["noise"]),),
-            socket_bytes={1: int(self.totals["socket"])} if own_user else {},
+            threads=(main, other),
+            socket_bytes=sockets if own_user else {},
             python=own_user and "python" in self.command,
             torch=own_user and self.torch,
             accelerator=self.accelerator,
@@ -115,14 +125,20 @@ def frame(text):
     return Frame(function, file, int(line), code)
 
 
-def gpu(index, utilization, watts):
+def gpu(index, utilization, watts, memory_activity=None, limit=700):
     return GpuReading(
-        index=index, uuid=f"GPU-{index}", utilization_ratio=utilization, power_watts=watts, power_limit_watts=700
+        index=index,
+        uuid=f"GPU-{index}",
+        utilization_ratio=utilization,
+        memory_activity_ratio=memory_activity,
+        power_watts=watts,
+        power_limit_watts=limit,
     )
 
 
 class Job(Replay):
     def __init__(self, *, ranks=0, world_size=None, stacks=True, own_user=True, visible=True, sweep_every=2, **options):
+        """`stacks=False` is a system that refuses ptrace, and so hides timeouts too."""
         super().__init__(**options)
         self.has_stacks, self.own_user, self.visible = stacks and own_user, own_user, visible
         self.sweep_every = sweep_every
@@ -132,6 +148,7 @@ class Job(Replay):
         self.processes = [launcher, *self.ranks] if ranks else [Process(10)]
         self.trainer = self.processes[bool(ranks)]
         self.gpus, self.step, self.total, self.inspections = (), 0, None, 0
+        self.unsure_gpus = frozenset()
         self._swept_at = 0
         self.observe(SourceStatus(source="processes", up=visible))
 
@@ -175,11 +192,12 @@ class Job(Replay):
         if wanted or self.now - self._swept_at >= self.sweep_every:
             self._swept_at = self.now
             samples = tuple(process.sample(self.own_user) for process in self.processes)
-            self.observe(GpuSweep(gpus=self.gpus), ProcessSweep(cpu_seconds=0, memory_bytes=None, processes=samples))
+            self.observe(GpuSweep(gpus=self.gpus, unsure=self.unsure_gpus))
+            self.observe(ProcessSweep(cpu_seconds=0, memory_bytes=None, processes=samples))
         if wanted:
             self.inspections += 1
             stacks = [stack for process in self.processes for stack in process.stacks(self.now) if self.has_stacks]
-            details = tuple(process.detail(self.own_user) for process in self.processes)
+            details = tuple(process.detail(self.own_user, self.has_stacks) for process in self.processes)
             self.observe(Inspection(stacks=tuple(stacks), processes=details))
 
     @property
@@ -193,6 +211,14 @@ class Job(Replay):
             if found := [i for i in self.incidents if i.severity is severity and not i.resolved]:
                 return found[0]
         raise AssertionError(f"no {severity} incident within {seconds} s: {self.incidents}")
+
+    def seconds_until(self, limit=2 * HOUR):
+        """How long it takes until an incident is open, by severity. It waits no longer than for a critical one."""
+        began, found = self.now, {}
+        while self.now - began < limit and Severity.CRITICAL not in found:
+            self.wait(2, tick=2)
+            found = {i.severity: self.now - began for i in self.incidents if not i.resolved} | found
+        return found
 
     def is_quiet_for(self, seconds):
         self.wait(seconds)

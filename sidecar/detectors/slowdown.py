@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from sidecar.detectors.base import Context, Detector
-from sidecar.detectors.stall.classify import loader_workers, waits_for_input
+from sidecar.detectors.stall.classify import waits_for_input
 from sidecar.detectors.stall.message import place
 from sidecar.detectors.stall.process_roles import Process, ProcessRoles
 from sidecar.job.steps import Step
@@ -158,7 +158,8 @@ class SlowdownDetector(Detector):
             sum(stretch.seconds for stretch in self._recent),
         )
         waiting = [trainer for trainer in self._waiting_trainers if trainer]
-        loader = len(waiting) > LOADER_SHARE * len(self._waiting_trainers)
+        inspections = len(self._waiting_trainers)
+        loader = len(waiting) > LOADER_SHARE * inspections
         summary = f"Training is {now / usual:.1f} times slower than before"
         reason = f"The pace has stayed this low for {step_time(lasted)}."
         advice = (
@@ -166,7 +167,7 @@ class SlowdownDetector(Detector):
         )
         if loader:
             summary += ", and the time goes to the data loader"
-            reason += f" The trainer was waiting for a batch in {len(waiting)} of {len(self._waiting_trainers)} looks."
+            reason += f" The trainer was waiting for a batch in {len(waiting)} of {inspections} inspections."
             advice = (
                 "Check the storage that the data comes from and the cost of preparing a sample, or add loader workers."
             )
@@ -186,7 +187,7 @@ class SlowdownDetector(Detector):
 
 
 def _loader_lines(trainers: list[Process]) -> tuple[Evidence, ...]:
-    processes = (process for trainer in trainers for process in (trainer, *loader_workers(trainer)))
+    processes = (process for trainer in trainers for process in (trainer, *trainer.loader_workers))
     lines = (s.line for process in processes for s in process.threads if FrameMeaning.PRODUCER in s.meanings)
     places = dict.fromkeys(place(line) for line in lines if line)
     return tuple(Evidence("stacks", None, f"The loader was at {where}") for where in places)

@@ -73,7 +73,10 @@ class Wait(StrEnum):
     SLEEP = "sleep"
     POLL = "poll"
     READ = "read"
+    WRITE = "write"
     SOCKET = "socket"
+    """A read, a write or a poll that something outside the job can answer."""
+    FILE_LOCK = "file_lock"
     DISK = "disk"
     CHILD = "child"
     STDIN = "stdin"
@@ -87,21 +90,32 @@ class ThreadSample(Struct, frozen=True, kw_only=True):
     name: str
     cpu_seconds: float = 0.0
     io_bytes: int = 0
+    wait: Wait = Wait.UNKNOWN
+    has_timeout: bool | None = None
+    """For a lock or a poll. None if that cannot be seen, as wherever ptrace is refused."""
+    wakeups: int | None = None
 
 
 class ProcessDetail(Struct, frozen=True, kw_only=True):
-    """What /proc says about a process beyond its sample. `wait` and `wakeups` are its main thread's."""
+    """What /proc says about a process beyond its sample."""
 
     sample: ProcessSample
-    wait: Wait = Wait.UNKNOWN
-    wakeups: int | None = None
     threads: tuple[ThreadSample, ...] = ()
     socket_bytes: dict[int, int] = {}
     """Sent and received so far, by TCP connection."""
     python: bool = False
     torch: bool = False
     accelerator: bool = False
-    """It has a GPU or a TPU open."""
+    """The process has a GPU or a TPU open."""
+
+    @property
+    def main_thread(self) -> ThreadSample:
+        pid = self.sample.pid
+        return next((thread for thread in self.threads if thread.id == pid), None) or ThreadSample(id=pid, name="")
+
+    @property
+    def wait(self) -> Wait:
+        return self.main_thread.wait
 
 
 class Frame(Struct, frozen=True):
@@ -135,3 +149,7 @@ class Inspection(Observation, frozen=True, kw_only=True):
     stacks: tuple[ThreadStack, ...]
     processes: tuple[ProcessDetail, ...] = ()
     """Parents before their children."""
+
+
+class TrainingBegan(Observation, frozen=True):
+    """Training is known to be under way, although this node may print no steps. It ends the patience for start-up."""

@@ -10,7 +10,7 @@ from sidecar.model import BlindSpot
 from sidecar.observations.processes import Inspection, ProcessDetail, ProcessSample, ThreadStack, Wait
 from sidecar.settings import StackMode
 from sidecar.system import proc, pyspy, waits
-from sidecar.system.tcp import tcp_bytes
+from sidecar.system.source_lines import SourceLines
 
 DEADLINE_SECONDS = 4.0
 MAX_PROCESSES = 512
@@ -31,6 +31,8 @@ class Inspector:
             self.blind_spot = pyspy.STACKS_OFF if mode == "off" else pyspy.NO_PY_SPY
         self._threads: list[threading.Thread] = []
         self._wakeups_caused: Counter[int] = Counter()
+        """By thread. Being paused for a dump is no sign of life."""
+        self.source_lines = SourceLines()
 
     def check_access(self, pid: int) -> None:
         """Finds out at the start, and not at the first stall, that stacks will be refused."""
@@ -57,33 +59,37 @@ class Inspector:
         return Inspection(stacks=tuple(found), processes=tuple(details.values()))
 
     def _fill(self, details: dict[int, ProcessDetail], found: list[ThreadStack], deadline: float) -> None:
-        streams, traffic = waits.standard_streams(next(iter(details))), tcp_bytes()
-        self._wakeups_caused = Counter({pid: n for pid, n in self._wakeups_caused.items() if pid in details})
+        reader = waits.WaitReader(list(details))
+        caused, self._wakeups_caused = self._wakeups_caused, Counter()
         for pid, bare in details.items():
-            detail = waits.describe(bare.sample, streams, traffic)
-            details[pid] = replace(detail, wakeups=detail.wakeups and detail.wakeups - self._wakeups_caused[pid])
+            detail = reader.describe(bare.sample)
+            self._wakeups_caused.update({thread.id: caused[thread.id] for thread in detail.threads})
+            threads = (replace(t, wakeups=t.wakeups and t.wakeups - caused[t.id]) for t in detail.threads)
+            details[pid] = replace(detail, threads=tuple(threads))
         if self._py_spy:
             self._dump(self._py_spy, _worth_dumping(details), found, deadline)
         for index, stack in enumerate(found):
-            found[index] = pyspy.with_code(stack)
+            found[index] = self.source_lines.add_to(stack, _program_of(stack.pid, details))
 
-    def _dump(self, py_spy: str, samples: list[ProcessSample], found: list[ThreadStack], deadline: float) -> None:
+    def _dump(self, py_spy: str, details: list[ProcessDetail], found: list[ThreadStack], deadline: float) -> None:
         spot = None
-        for sample in samples:
-            before = proc.wakeups(sample.pid)
+        for detail in details:
+            sample = detail.sample
+            before = {t.id: proc.wakeups(sample.pid, t.id) for t in detail.threads} if self._blocking else {}
             try:
                 found += pyspy.take_stacks(py_spy, sample.pid, sample.rank, blocking=self._blocking, deadline=deadline)
             except pyspy.StacksRefused:
                 spot = pyspy.refusal()
             except OSError as error:
                 spot = spot or pyspy.unreadable(str(error))
-            if self._blocking and before and (after := proc.wakeups(sample.pid)):
-                self._wakeups_caused[sample.pid] += after - before  # being paused is no sign of life
-        if samples:
+            for thread, count in before.items():
+                if count is not None and (after := proc.wakeups(sample.pid, thread)):
+                    self._wakeups_caused[thread] += after - count
+        if details:
             self.blind_spot = None if found else spot
 
 
-def _worth_dumping(details: dict[int, ProcessDetail]) -> list[ProcessSample]:
+def _worth_dumping(details: dict[int, ProcessDetail]) -> list[ProcessDetail]:
     """Launchers and trainers; of their many forks, first those that are blocked while their parent polls for them."""
     programs, forks = [], []
     for detail in details.values():
@@ -91,11 +97,18 @@ def _worth_dumping(details: dict[int, ProcessDetail]) -> list[ProcessSample]:
         if not (detail.python or "python" in sample.command):
             continue
         if parent and (is_fork(sample, parent.sample) or sample.name == "pt_data_worker"):
-            forks.append(((detail.wait is Wait.POLL, parent.wait is not Wait.POLL), sample))
+            forks.append(((detail.wait is Wait.POLL, parent.wait is not Wait.POLL), detail))
         else:
-            programs.append(sample)
+            programs.append(detail)
     forks.sort(key=lambda fork: fork[0])
-    return programs[:MAX_DUMPED_PROGRAMS] + [sample for _, sample in forks[:MAX_DUMPED_FORKS]]
+    return programs[:MAX_DUMPED_PROGRAMS] + [detail for _, detail in forks[:MAX_DUMPED_FORKS]]
+
+
+def _program_of(pid: int, details: dict[int, ProcessDetail]) -> int:
+    """The process that loaded the code which this one runs: itself, or the one that it was forked from."""
+    while (parent := details.get(details[pid].sample.parent)) and is_fork(details[pid].sample, parent.sample):
+        pid = parent.sample.pid
+    return pid
 
 
 def is_fork(sample: ProcessSample, parent: ProcessSample) -> bool:

@@ -70,6 +70,7 @@ class ProcessSource(Source):
             if root is not self._root:
                 self._root, self._sweeps = root, 0
                 self._inspector.check_access(root.pid)
+                self._inspector.source_lines.keep_scripts_of(root.pid)
         if self._requested.is_set():
             self._requested.clear()
             inspection = self._inspector.inspect(sweep.processes)

@@ -115,6 +115,7 @@ class OpenDevice:
         uncorrected_since_boot = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         reading = {
             "utilization_ratio": rates.gpu / 100 if rates else None,
+            "memory_activity_ratio": rates.memory / 100 if rates else None,
             "memory_used_bytes": memory.used if memory else None,
             "memory_total_bytes": memory.total if memory else None,
             "power_watts": None if milliwatts is None else milliwatts / 1000,

@@ -137,9 +137,16 @@ def bytes_written_by(pid: int) -> int | None:
     return number_after(read(pid, "io"), "wchar:")
 
 
-def wakeups(pid: int) -> int | None:
-    """How often the main thread has gone to sleep. Any user may read this count."""
-    return number_after(read(pid, "status"), "voluntary_ctxt_switches:")
+def wakeups(pid: int, thread: int) -> int | None:
+    """How often the thread has gone to sleep. Any user may read this count."""
+    return number_after(read(pid, f"task/{thread}/status"), "voluntary_ctxt_switches:")
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """This needs the right to ptrace, and neither stops nor changes the process."""
+    with contextlib.suppress(OSError, OverflowError), open(path_of(pid, "mem"), "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
+    return b""
 
 
 def returncode_of(zombie: int) -> int | None:
@@ -149,14 +156,17 @@ def returncode_of(zombie: int) -> int | None:
     return os.waitstatus_to_exitcode(process.wait_status) if process else None
 
 
-def threads_of(pid: int) -> tuple[ThreadSample, ...]:
-    threads = []
+def threads_of(pid: int) -> Iterator[tuple[ThreadSample, ProcessState]]:
     for thread in _numbers_in(pid, "task", MAX_THREADS):
         if found := stat_of(pid, thread):
-            name = os.fsencode(found.name).decode(errors="replace")
-            io_bytes = _io_bytes(read(pid, f"task/{thread}/io"), "rchar:", "wchar:")
-            threads.append(ThreadSample(id=thread, name=name, cpu_seconds=found.cpu_seconds, io_bytes=io_bytes))
-    return tuple(threads)
+            sample = ThreadSample(
+                id=thread,
+                name=os.fsencode(found.name).decode(errors="replace"),
+                cpu_seconds=found.cpu_seconds,
+                io_bytes=_io_bytes(read(pid, f"task/{thread}/io"), "rchar:", "wchar:"),
+                wakeups=wakeups(pid, thread),
+            )
+            yield sample, found.state
 
 
 def open_files(pid: int) -> dict[int, str]:

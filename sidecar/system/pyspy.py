@@ -1,7 +1,6 @@
 """Python stacks of another process, taken with py-spy."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import subprocess
@@ -22,8 +21,6 @@ ATTEMPTS = 4
 DUMP_SECONDS = 3.0
 MAX_THREADS = 64
 MAX_FRAMES = 100
-MAX_SOURCE_LINES = 6
-MAX_CODE_CHARS = 400
 """A longer line is left out. Cut here, before it is masked, it could keep a part of a secret."""
 
 _WITHOUT = "A stall is still found, but not the line to blame."
@@ -142,24 +139,6 @@ def _stack(thread: _DumpedThread, pid: int, rank: int | None) -> ThreadStack:
         main=main,
         frames=tuple(Frame(frame.name, frame.filename, frame.line or None) for frame in thread.frames[:MAX_FRAMES]),
     )
-
-
-def with_code(stack: ThreadStack) -> ThreadStack:
-    """Adds the text of the innermost lines of the user's own code. This reads the job's disk, and so may block."""
-    frames = list(stack.frames)
-    own = [index for index, frame in enumerate(frames) if not frame.in_library]
-    for index in own[:MAX_SOURCE_LINES]:
-        frames[index] = msgspec.structs.replace(frames[index], code=_source_line(stack.pid, frames[index]))
-    return msgspec.structs.replace(stack, frames=tuple(frames))
-
-
-def _source_line(pid: int, frame: Frame) -> str:
-    path = proc.path_of(pid, f"root{frame.file}" if frame.file.startswith("/") else f"cwd/{frame.file}")
-    if frame.line and frame.line > 0 and path.endswith(".py") and os.path.isfile(path):
-        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            code = next(itertools.islice(file, frame.line - 1, None), "").strip()
-            return code if len(code) <= MAX_CODE_CHARS else ""
-    return ""
 
 
 def stack_access() -> tuple[bool, str]:

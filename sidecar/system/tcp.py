@@ -1,4 +1,4 @@
-"""What the kernel knows of TCP connections: bytes moved, and who is at the other end. It is asked as `ss` asks it."""
+"""What the kernel knows of connections: bytes moved, and who is at the other end. It is asked as `ss` asks it."""
 
 import contextlib
 import socket
@@ -24,6 +24,9 @@ _NO_COOKIE = b"\xff" * 8
 _OWNER = struct.Struct("=xB62xII")  # inet_diag_msg's state, uid and inode
 _LISTENING = 10
 _UNMAPPED_USER = 65534
+_UNIX_REQUEST = struct.Struct("=B3xI4xI8x")  # unix_diag_req: the family, the states and what to show
+_UNIX_SOCKET = struct.Struct("=4xI8x")  # unix_diag_msg, of which we want the inode
+_ALL_STATES, _SHOW_PEER, _UNIX_DIAG_PEER = 0xFFF, 0x4, 2
 
 
 def peer_user(connection: socket.socket) -> int | None:
@@ -58,24 +61,35 @@ def tcp_bytes() -> dict[int, int]:
     if sys.platform != "linux":
         return found
     for family in (socket.AF_INET, socket.AF_INET6):
-        try:
-            found |= _dump(family)
-        except (OSError, struct.error):
-            continue
+        wanted = 1 << (_INET_DIAG_INFO - 1)
+        request = _REQUEST.pack(family, socket.IPPROTO_TCP, wanted, _ALL_BUT_LISTENING_AND_TIME_WAIT)
+        with contextlib.suppress(OSError, struct.error):
+            for inode, attributes in _dump(request, _CONNECTION):
+                if len(info := attributes.get(_INET_DIAG_INFO, b"")) >= _COUNTERS.size:
+                    found[inode] = sum(_COUNTERS.unpack_from(info))
     return found
 
 
-def _dump(family: int) -> dict[int, int]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ALL_BUT_LISTENING_AND_TIME_WAIT)
+def unix_peers() -> dict[int, int]:
+    """The inode at the other end of each connected Unix socket. Empty if the kernel will not say."""
     found: dict[int, int] = {}
+    if sys.platform != "linux":
+        return found
+    with contextlib.suppress(OSError, struct.error):
+        for inode, attributes in _dump(_UNIX_REQUEST.pack(socket.AF_UNIX, _ALL_STATES, _SHOW_PEER), _UNIX_SOCKET):
+            if peer := attributes.get(_UNIX_DIAG_PEER):
+                found[inode] = int.from_bytes(peer, sys.byteorder)
+    return found
+
+
+def _dump(request: bytes, message: struct.Struct) -> Iterator[tuple[int, dict[int, bytes]]]:
+    """Each socket's inode and attributes."""
     with _ask(request, _REQUEST_AND_DUMP) as kernel:
         while True:
             for kind, body in _records(kernel.recv(1 << 16), _HEADER):
                 if kind != _SOCK_DIAG_BY_FAMILY:
-                    return found
-                info = dict(_records(body[_CONNECTION.size :], _ATTRIBUTE)).get(_INET_DIAG_INFO, b"")
-                if len(info) >= _COUNTERS.size:
-                    found[_CONNECTION.unpack_from(body)[0]] = sum(_COUNTERS.unpack_from(info))
+                    return
+                yield message.unpack_from(body)[0], dict(_records(body[message.size :], _ATTRIBUTE))
 
 
 @contextlib.contextmanager

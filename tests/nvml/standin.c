@@ -109,7 +109,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(void *device, unsigned slot, void **inst
 
 int nvmlDeviceGetUtilizationRates(void *device, Utilization *rates) {
     if (in_mig_mode(gpu_of(device))) return NOT_SUPPORTED;
-    rates->memory = 40;
+    TRY(narrow(gpu_of(device), "memory_activity", "40", &rates->memory));
     return narrow(gpu_of(device), "utilization", "93", &rates->gpu);
 }
 

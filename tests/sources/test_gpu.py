@@ -77,6 +77,7 @@ FULL_READING = GpuReading(
     uuid=nvml.uuid(0),
     name="Stand-in H100",
     utilization_ratio=0.93,
+    memory_activity_ratio=0.4,
     memory_used_bytes=48 << 30,
     memory_total_bytes=80 << 30,
     power_watts=412.5,

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 
 import psutil
 import pytest
@@ -69,10 +70,11 @@ def test_memory_that_forks_share_is_counted_once(lab):
     ("code", "wait"),
     [
         ("lock = threading.Lock(); lock.acquire(); lock.acquire()", Wait.LOCK),
-        ("threading.Event().wait(100)", Wait.POLL),
+        ("threading.Event().wait(100)", Wait.LOCK),
         ("time.sleep(100)", Wait.SLEEP),
         ("os.read(os.pipe()[0], 1)", Wait.READ),
-        ("import socket; pair = socket.socketpair(); pair[0].recv(1)", Wait.SOCKET),
+        ("import socket; pair = socket.socketpair(); pair[0].recv(1)", Wait.READ),
+        ("import socket; socket.create_server(('127.0.0.1', 0)).accept()", Wait.SOCKET),
         ("os.system('sleep 100')", Wait.CHILD),
         ("input()", Wait.STDIN),
         ("print('x' * 10**6)", Wait.STDOUT),
@@ -89,7 +91,9 @@ def test_the_kernel_says_what_the_main_thread_waits_for(lab, code, wait):
 @pytest.mark.parametrize("make_stdin", [pty.openpty, lambda: os.pipe()[::-1]], ids=["terminal", "pipe"])
 def test_a_question_is_seen_with_or_without_ptrace(lab, monkeypatch, make_stdin, call_hidden):
     read = proc.read
-    monkeypatch.setattr(proc, "read", lambda pid, name: "" if call_hidden and name == "syscall" else read(pid, name))
+    monkeypatch.setattr(
+        proc, "read", lambda pid, name: "" if call_hidden and name.endswith("syscall") else read(pid, name)
+    )
     ours, theirs = make_stdin()
     _, source = start(lab, "ready(); input('Go on? ')", stdin=theirs)
     until(lambda: inspect(source).processes[0].wait is Wait.STDIN)
@@ -114,8 +118,25 @@ def test_stacks_hold_the_line_and_its_text_and_leave_no_trace(lab, mode):
     assert (stack.pid, stack.rank, stack.main) == (job.pid, 2, True)
     assert [(frame.function, frame.line) for frame in stack.frames] == [("load", 4), ("<module>", 5)]
     assert stack.frames[0].code == "ready(); os.read(os.pipe()[0], 1)"
-    assert first.processes[0].wakeups == second.processes[0].wakeups
+    assert first.processes[0].main_thread.wakeups == second.processes[0].main_thread.wakeups
     assert psutil.Process(job.pid).status() == psutil.STATUS_SLEEPING
+
+
+@needs_stacks
+@pytest.mark.parametrize(
+    ("file", "seen_before", "code"), [("job", False, "load()"), ("data", True, "wait()"), ("data", False, "")]
+)
+def test_an_edit_of_a_running_script_never_shows_as_its_code(lab, file, seen_before, code):
+    (lab.folder / "data.py").write_text("def load(wait):\n    wait()")
+    script = "import data\ndef load(): data.load(lambda: (ready(), time.sleep(100)))\nload()"
+    _, source = start(lab, script, "nonblocking")
+    inspect(source) if seen_before else list(source.poll())
+    until(lambda: not any(thread.name == "scripts" for thread in threading.enumerate()))
+    path = lab.folder / f"{file}.py"
+    path.write_text("batch = next(loader)\n" * 9)
+    os.utime(path, (time.time() + 5,) * 2)
+    frames = [frame for frame in inspect(source).stacks[0].frames if frame.file.endswith(path.name)]
+    assert frames[-1].code == code
 
 
 def fake_py_spy(lab, monkeypatch, script):

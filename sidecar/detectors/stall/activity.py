@@ -1,9 +1,6 @@
 """Whether the job is doing anything, as far as the cheap sweeps of its processes and GPUs show."""
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from sidecar.model import GpuReading
+from sidecar.detectors.stall.gpu_use import GpuUse
 from sidecar.observations.processes import ProcessSample, ProcessSweep
 from sidecar.rules.frames import FrameKnowledge, FrameMeaning
 
@@ -12,58 +9,15 @@ BUSY_CORES = 0.05
 NOISE_CORES = 0.25
 """While the main thread sits on a lock, other threads may use this much without it being the job's work."""
 BUSY_IO_RATE = 64_000
-BUSY_SOCKET_RATE = 4_000
 MIN_WINDOW = 0.9
 """CPU time comes in hundredths of a second, too coarse for less."""
 
 MAX_RANKS = 1024
 
-BUSY_GPU = 0.1
-# A collective that waits keeps one kernel running, which reads as full use but draws little power.
-SPINNING_GPU = 0.9
-SPINNING_POWER = 0.4
-
-
-def is_spinning(gpu: GpuReading) -> bool:
-    if gpu.power_watts is None or not gpu.power_limit_watts:
-        return False
-    return (gpu.utilization_ratio or 0) >= SPINNING_GPU and gpu.power_watts < SPINNING_POWER * gpu.power_limit_watts
-
-
-class GpuUse(Struct, frozen=True):
-    """The GPUs over a stretch of time."""
-
-    seen: bool = False
-    working: bool = False
-    """One of them computed, at any time."""
-    spinning: int = 0
-    """So many spun all the time."""
-    has_computed: bool = False
-    """They drew real power since the job last advanced without. If not, what looks like a spin may be its way."""
-
-    def replaced_by(self, gpus: tuple[GpuReading, ...]) -> "GpuUse":
-        spinning = sum(map(is_spinning, gpus))
-        working = sum((gpu.utilization_ratio or 0) >= BUSY_GPU for gpu in gpus) > spinning
-        seen = any(gpu.utilization_ratio is not None for gpu in gpus)
-        return GpuUse(seen, working, spinning, self.has_computed or working)
-
-    @property
-    def only_spin(self) -> bool:
-        return self.spinning > 0 and not self.working
-
-    @property
-    def spin_is_telling(self) -> bool:
-        return self.only_spin and self.has_computed
-
-    def at_progress(self) -> "GpuUse":
-        return replace(self, has_computed=False) if self.spin_is_telling else self
-
-    def then(self, later: "GpuUse") -> "GpuUse":
-        spinning = min(self.spinning, later.spinning)
-        return GpuUse(self.seen and later.seen, self.working or later.working, spinning, later.has_computed)
-
 
 class Activity:
+    """Compares each sweep with the one before, and remembers when the job last did any work."""
+
     def __init__(self, frames: FrameKnowledge, now: float) -> None:
         self._frames = frames
         self._samples: dict[int, ProcessSample] = {}
@@ -73,12 +27,18 @@ class Activity:
         self.idle_since = now
         """The earliest that the last work can have ended, since a sweep does not say when in its window it was."""
         self.worked_until = now
-        """The latest that it can have ended."""
+        """The latest that the last work can have ended."""
         self._calm_since = now
+        """Like `idle_since`, but a little noise from other threads does not count as work."""
 
     def no_work_since(self, *, frozen: bool) -> float:
-        """How far back a job that was found stuck can have been so. If it looks busy now, that has been explained."""
-        return 0.0 if self.busy else self._calm_since if frozen else self.idle_since
+        """The earliest that a job which an inspection found idle can have become so.
+
+        Sweeps that still show activity say nothing, since the inspection has explained it as noise or waiting.
+        """
+        if self.busy:
+            return 0.0
+        return self._calm_since if frozen else self.idle_since
 
     def sweep(self, sweep: ProcessSweep, gpus: GpuUse, now: float) -> None:
         if len(self.ranks_seen) < MAX_RANKS:

@@ -1,11 +1,12 @@
-"""Compares two inspections of a quiet job: is it working, excused or stuck, and who is to blame?"""
+"""Compares two inspections of a quiet job, and asks: does it work, and if not, what could wake it?"""
 
-from enum import Enum, auto
+from collections.abc import Sequence
+from enum import StrEnum, auto
 
 from msgspec import Struct
 
-from sidecar.detectors.stall.activity import GpuUse
-from sidecar.detectors.stall.process_delta import ProcessDelta
+from sidecar.detectors.stall.gpu_use import GpuUse
+from sidecar.detectors.stall.process_delta import Chance, ProcessDelta, Waker
 from sidecar.detectors.stall.process_roles import Process, ProcessRoles, Thread
 from sidecar.model import Kind
 from sidecar.observations.processes import ProcessState, Wait
@@ -16,47 +17,64 @@ TORCH_POLL_SECONDS = 5.0
 WAKEUPS_PER_POLL = 3
 
 _WAITS = (FrameMeaning.INPUT, FrameMeaning.PEER, FrameMeaning.DEVICE, FrameMeaning.RENDEZVOUS)
+_SLOW_BY_NATURE = {FrameMeaning.LONG_OPERATION, FrameMeaning.REMOTE, FrameMeaning.RENDEZVOUS, FrameMeaning.LAUNCHER}
 
 
-class Condition(Enum):
+class Condition(StrEnum):
+    """The state of this node's part of a job that makes no progress."""
+
     WORKING = auto()
-    EXCUSED = auto()
-    """Stopped, or waiting for a person or a terminal."""
     STARVED = auto()
-    """The trainer waits for input."""
-    BLOCKED = auto()
-    WAITING_ON_PEER = auto()
+    """A trainer waits for its loader, and the loader is idle."""
+    STUCK = auto()
+    """Nothing could wake it: all waits are without a timeout, a rank is stopped or dead, or a collective is hung."""
+    SEEMS_STUCK = auto()
+    """It looks stuck, but part of the proof cannot be seen."""
+    WAITING = auto()
+    """It may go on by itself."""
+    WAITING_FOR_NODE = auto()
+    """Every rank here only waits for a rank elsewhere."""
 
 
 class Assessment(Struct, frozen=True, kw_only=True):
     condition: Condition
-    culprit: Process | None = None
-    worker: Process | None = None
-    thread: Thread | None = None
-    """The thread that holds everything up."""
-    waiters: tuple[Process, ...] = ()
-    frozen: bool = False
-    """Nothing suggests that it will go on by itself."""
-    still: bool = False
-    """Every trainer was at the same line both times, and no data moved."""
-    long_operation: bool = False
-    """It is in something that may look idle for minutes."""
-    asleep: bool = False
-    """It is in one long sleep, which has an end."""
+    trainer: Process
+    """The trainer that holds up the rest. If all ranks wait or work, one that stands for them."""
     stands_out: bool = True
     """False if other ranks look just the same, so that naming this one would be a guess."""
-    remote_peers: bool = False
+    worker: Process | None = None
+    """The loader worker that owes the trainer a batch."""
+    thread: Thread | None = None
+    """The thread whose line is to blame."""
+    waker: Waker | None = None
+    waiters: tuple[Process, ...] = ()
+    """The ranks that only wait for other ranks."""
     ended_rank: int | None = None
     """A rank that was here, and has exited while the others wait."""
-    unsure: bool = False
-    """The ranks spin like those in a collective, but their stacks show none."""
+    frozen: bool = False
+    """The job is stuck, or starved by a loader that is."""
+    still: bool = False
+    """The job works, but every trainer was at the same line both times, and no data moved."""
+    long_operation: bool = False
+    """The job is in something that may look idle for minutes, such as a checkpoint or an evaluation."""
+    asleep: bool = False
+    """The trainer is in one long sleep, which has an end."""
     spinning_gpus: int = 0
     cores: float = 0.0
     """The CPU use of the busiest process."""
 
     @property
-    def stuck(self) -> bool:
-        return self.condition not in (Condition.WORKING, Condition.EXCUSED)
+    def idle(self) -> bool:
+        return self.condition is not Condition.WORKING
+
+    @property
+    def all_ranks_wait(self) -> bool:
+        return self.trainer in self.waiters
+
+    @property
+    def culprit_rank(self) -> int | None:
+        """The rank that is not waiting for the others, or that has exited."""
+        return self.trainer.rank if self.stands_out else self.ended_rank
 
     @property
     def kind(self) -> Kind:
@@ -64,88 +82,115 @@ class Assessment(Struct, frozen=True, kw_only=True):
 
 
 def is_excused(roles: ProcessRoles, *, prompting: bool) -> bool:
-    """`prompting`: the output ends in an unfinished question, which is all that shows of one without ptrace."""
-    if all(trainer.stopped for trainer in roles.trainers) or next(iter(roles.processes.values())).stopped:
+    """True if the job is stopped as a whole, or waits for a person or a terminal.
+
+    `prompting`: the output ends in an unfinished question, which is all that shows of one without ptrace.
+    """
+    processes = list(roles.processes.values())
+    if processes[0].stopped or all(trainer.stopped and not _is_launched_rank(trainer) for trainer in roles.trainers):
         return True
-    if any(
-        a.sample.state is ProcessState.TRACED or FrameMeaning.PROMPT in a.meanings for a in roles.processes.values()
-    ):
+    if any(p.sample.state is ProcessState.TRACED or FrameMeaning.PROMPT in p.meanings for p in processes):
         return True
     return roles.output_blocked or any(
-        trainer.detail.wait is Wait.STDIN
-        or (prompting and not trainer.main and trainer.detail.wait in (Wait.READ, Wait.SOCKET, Wait.POLL, Wait.UNKNOWN))
+        trainer.wait is Wait.STDIN
+        or (prompting and not trainer.main and trainer.wait in (Wait.READ, Wait.SOCKET, Wait.POLL, Wait.UNKNOWN))
         for trainer in roles.trainers
     )
 
 
-def loader_workers(trainer: Process) -> list[Process]:
-    return [process for process in trainer.helpers if process.meanings & {FrameMeaning.WORKER, FrameMeaning.PRODUCER}]
+def _is_launched_rank(trainer: Process) -> bool:
+    return trainer.rank is not None or any(FrameMeaning.LAUNCHER in p.meanings for p in trainer.ancestors())
 
 
 def waits_for_input(trainer: Process) -> bool:
-    """As far as one inspection can tell."""
+    """Whether the trainer waits for its loader, as far as one inspection can tell."""
     if trainer.main:
         return trainer.main.innermost(*_WAITS) is FrameMeaning.INPUT
-    return trainer.detail.wait is Wait.POLL and bool(loader_workers(trainer))
+    return _polls(trainer) and bool(trainer.loader_workers)
+
+
+def _polls(process: Process) -> bool:
+    return process.wait is Wait.POLL or (process.wait is Wait.LOCK and bool(process.detail.main_thread.has_timeout))
 
 
 def shortest_window(roles: ProcessRoles) -> float:
     """Where a worker's wait is hidden, only its failure to poll gives it away, and that takes time to show."""
-    workers = (worker for trainer in roles.trainers for worker in loader_workers(trainer))
-    return TORCH_POLL_SECONDS + 2 if any(w.detail.wait is Wait.UNKNOWN and not w.main for w in workers) else 0.0
+    workers = (worker for trainer in roles.trainers for worker in trainer.loader_workers)
+    return TORCH_POLL_SECONDS + 2 if any(w.wait is Wait.UNKNOWN and not w.main for w in workers) else 0.0
 
 
-class Comparison:
+class Classifier:
+    """Assesses a job from two inspections.
+
+    Ranks that only wait for other ranks are set aside first, since their waiting may look like work. Of the rest:
+    one that is starved is the cause; if any works, the job works; otherwise the job is stuck unless some thread of
+    theirs could go on by itself. If no rank is left, the collective is hung or waits for another node.
+    """
+
     def __init__(self, earlier: ProcessRoles, later: ProcessRoles, gpus: GpuUse, ranks_seen: set[int]) -> None:
         self._ended_ranks = ranks_seen - {process.sample.rank for process in later.processes.values()}
-        self._roles, self._gpus, self._seconds = later, gpus, later.at - earlier.at
+        self._roles, self._trainers, self._gpus, self._seconds = later, later.trainers, gpus, later.at - earlier.at
         self._deltas = {process: ProcessDelta(process, earlier, self._seconds) for process in later.processes.values()}
-        self._cores = max(delta.cores for delta in self._deltas.values())
 
-    def assessment(self) -> Assessment:
-        trainers = self._roles.trainers
-        waiters = self._waiters()
+    def assess(self) -> Assessment:
+        trainers, gpus, waiters = self._trainers, self._gpus, self._waiters()
         for trainer in trainers:
             others = [other for other in trainers if other is not trainer]
             # A starved rank holds up the rest, however busy their waiting looks.
             if (starved := self._starved(trainer, waiters)) and not any(map(self._moves_on, others)):
-                overruled = self._gpus.working and not starved.frozen
-                return self._working() if overruled else starved
+                return self._working() if gpus.working and not starved.frozen else starved
+        spin_is_explained = waiters or (len(trainers) > 1 and gpus.below_usual)
+        if gpus.working or (gpus.spinning and not spin_is_explained):
+            return self._working()
+        for process, delta in self._deltas.items():
+            is_launcher = FrameMeaning.LAUNCHER in process.meanings and process not in trainers
+            if delta.works and process not in waiters and not is_launcher:
+                return self._working()
         suspects = [trainer for trainer in trainers if trainer not in waiters]
-        spin_explained = len(trainers) > 1 or waiters
-        if self._gpus.working or (self._gpus.spinning and not spin_explained):
-            return self._working()
-        if any(delta.works for process, delta in self._deltas.items() if process not in waiters):
-            return self._working()
-        return self._blocked(suspects, waiters) if suspects else self._all_waiting(waiters)
+        return self._not_waiting(suspects, waiters) if suspects else self._all_waiting(waiters)
 
     def _moves_on(self, trainer: Process) -> bool:
         delta = self._deltas[trainer]
         return delta.moves_data or (delta.computes and not delta.still and trainer.main is not None)
 
+    # Which ranks only wait for others
+
     def _waiters(self) -> tuple[Process, ...]:
-        """The ranks that wait for other ranks. With NCCL they spin, often at a line that shows no collective."""
-        trainers = self._roles.trainers
-        if len(trainers) == 1 and (trainers[0].sample.world_size or 1) == 1:
-            return tuple(t for t in trainers if FrameMeaning.PEER in t.meanings and self._is_parked(t))
+        trainers = self._trainers
         parked = [trainer for trainer in trainers if self._is_parked(trainer)]
+        if len(trainers) == 1 and (trainers[0].sample.world_size or 1) == 1:
+            return tuple(trainer for trainer in parked if FrameMeaning.PEER in trainer.meanings)
+        waiters = set(filter(self._shows_wait_for_peer, parked))
         spinners = [trainer for trainer in parked if self._deltas[trainer].computes]
-        all_on_gpus = 0 < len(spinners) <= self._gpus.spinning
-        return tuple(trainer for trainer in parked if self._waits_on_peer(trainer, all_on_gpus))
+        idle = [trainer for trainer in trainers if trainer not in waiters and not self._deltas[trainer].works]
+        if spinners and self._spin_is_waiting(spinners, idle):
+            waiters |= {spinner for spinner in spinners if not self._deltas[spinner].wakeups}
+        return tuple(trainer for trainer in trainers if trainer in waiters)
 
     def _is_parked(self, trainer: Process) -> bool:
         delta = self._deltas[trainer]
-        return not delta.moves_data and (delta.still or not trainer.main)
+        return not trainer.stopped and not delta.moves_data and (delta.still or not trainer.main)
 
-    def _waits_on_peer(self, trainer: Process, spins_on_gpu: bool) -> bool:
+    def _shows_wait_for_peer(self, trainer: Process) -> bool:
         wait = trainer.main and trainer.main.innermost(*_WAITS)
         if wait in (FrameMeaning.PEER, FrameMeaning.RENDEZVOUS):
             return True
         if self._deltas[trainer].computes:
-            # Without stacks a spin looks like work, unless some other rank is plainly idle.
-            plain = trainer.main is not None or self._gpus.spinning < len(self._roles.trainers)
-            return spins_on_gpu and plain and not self._deltas[trainer].wakeups
-        return wait is FrameMeaning.DEVICE
+            return False
+        if wait is FrameMeaning.DEVICE or (trainer.has_pending_collective and trainer.wait is Wait.LOCK):
+            return True
+        has_remote_ranks = (trainer.sample.world_size or 1) > len(self._trainers)
+        return has_remote_ranks and not trainer.main and trainer.wait in (Wait.LOCK, Wait.UNKNOWN)
+
+    def _spin_is_waiting(self, spinners: Sequence[Process], idle: Sequence[Process]) -> bool:
+        """An NCCL collective returns at once, so its ranks spin at some later line that shows no collective."""
+        has_stacks = all(trainer.main for trainer in self._trainers)
+        if self._gpus.seen:
+            return len(spinners) <= self._gpus.spinning and (has_stacks or bool(idle) or self._gpus.memory_idle)
+        on_gpus = all(spinner.detail.accelerator for spinner in spinners)
+        return on_gpus and bool(idle) and (has_stacks or len(spinners) > len(idle))
+
+    # A rank that waits for its loader
 
     def _starved(self, trainer: Process, waiters: tuple[Process, ...]) -> Assessment | None:
         if any(self._deltas[process].works for process in (trainer, *trainer.helpers)) or trainer.stopped:
@@ -155,17 +200,17 @@ class Comparison:
             return None
         source, thread = supply
         delta = self._deltas[source]
-        hidden = source.detail.wait in (Wait.UNKNOWN, Wait.SOCKET) and delta.wakeups == 0
+        silent_worker = source is not trainer and source.wait in (Wait.UNKNOWN, Wait.SOCKET) and delta.wakeups == 0
+        evaluates = FrameMeaning.EVALUATION in trainer.meanings and delta.wakeups != 0
         return Assessment(
             condition=Condition.STARVED,
-            culprit=trainer,
+            trainer=trainer,
             worker=None if source is trainer else source,
             thread=thread,
             waiters=tuple(waiter for waiter in waiters if waiter is not trainer),
-            frozen=delta.frozen or (hidden and source is not trainer) or source.stopped,
-            long_operation=self._gets_batches(trainer)
-            or (FrameMeaning.EVALUATION in trainer.meanings and delta.wakeups != 0),
-            cores=max(self._deltas[process].cores for process in (trainer, *trainer.helpers)),
+            frozen=delta.blocked or silent_worker or source.stopped,
+            long_operation=evaluates or self._gets_batches(trainer),
+            cores=self._cores_of(trainer, *trainer.helpers),
         )
 
     def _supply_from_stacks(self, trainer: Process) -> tuple[Process, Thread | None] | None:
@@ -183,7 +228,7 @@ class Comparison:
         before = self._deltas[trainer].before
         # A TensorFlow graph pulls its own input, so there the stall shows only in the pipeline's thread.
         in_graph = trainer.main.innermost(*_WAITS) is FrameMeaning.DEVICE and not trainer.detail.torch
-        if in_graph and makers and makers[0][0] is trainer and len(self._roles.trainers) == 1:
+        if in_graph and makers and makers[0][0] is trainer and len(self._trainers) == 1:
             return makers[0]
         if not waits_for_input(trainer) or (before and before.main and not waits_for_input(before)):
             return None
@@ -195,18 +240,18 @@ class Comparison:
         return (worker, worker.main) if worker else (trainer, trainer.main)
 
     def _supply_from_proc(self, trainer: Process) -> tuple[Process, None] | None:
-        wait = trainer.detail.wait
         if worker := self._stuck_worker(trainer):
-            polls = wait is Wait.POLL or (wait in (Wait.LOCK, Wait.UNKNOWN) and self._deltas[trainer].wakeups)
-            return (worker, None) if polls else None
-        reads_itself = trainer.detail.torch and not trainer.helpers and wait is Wait.READ
+            wakes = trainer.wait in (Wait.LOCK, Wait.UNKNOWN) and self._deltas[trainer].wakeups
+            return (worker, None) if wakes or _polls(trainer) else None
+        reads_itself = trainer.detail.torch and not trainer.helpers and trainer.wait is Wait.READ
         return (trainer, None) if reads_itself else None
 
     def _stuck_worker(self, trainer: Process) -> Process | None:
         """An idle worker polls for its next task; one that does anything else is still making a batch."""
-        for worker in loader_workers(trainer):
+        for worker in trainer.loader_workers:
             never_polled = self._deltas[worker].wakeups == 0 and self._seconds > TORCH_POLL_SECONDS + 1
-            if worker.stopped or never_polled or worker.detail.wait not in (Wait.POLL, Wait.NOTHING, Wait.UNKNOWN):
+            looks_idle = _polls(worker) or worker.wait in (Wait.NOTHING, Wait.UNKNOWN)
+            if worker.stopped or never_polled or not looks_idle:
                 return worker
         return None
 
@@ -216,80 +261,126 @@ class Comparison:
         has_workers = any(worker.task is FrameMeaning.WORKER for worker in trainer.helpers)
         return has_workers and (self._deltas[trainer].wakeups or 0) > WAKEUPS_PER_POLL * polls
 
-    def _blocked(self, suspects: list[Process], waiters: tuple[Process, ...]) -> Assessment:
+    # Idle trainers that wait for neither data nor other ranks
+
+    def _not_waiting(self, suspects: list[Process], waiters: tuple[Process, ...]) -> Assessment:
+        programs = [suspect for suspect in suspects if suspect.is_python]
+        if programs and all(program.wait is Wait.LOCK for program in programs):
+            suspects = programs  # a shell's other commands, such as a monitoring loop, open no lock
         culprit = min(suspects, key=self._innocence)
-        delta = self._deltas[culprit]
+        waker = None if culprit.stopped else self._likeliest_waker([culprit, *suspects])
+        if waker is None:
+            condition = Condition.STUCK
+        else:
+            condition = Condition.WAITING if waker.chance is Chance.SOME else Condition.SEEMS_STUCK
+        alike = [suspect for suspect in suspects if self._innocence(suspect) == self._innocence(culprit)]
         return Assessment(
-            condition=Condition.BLOCKED,
-            culprit=culprit,
+            condition=condition,
+            trainer=culprit,
+            stands_out=len(alike) == 1,
             thread=culprit.main,
+            waker=waker,
             waiters=waiters,
-            frozen=culprit.stopped or (delta.frozen and not self._waits_for_child(culprit)),
-            long_operation=any(map(self._in_long_operation, suspects)),
-            stands_out=sum(self._innocence(suspect) == self._innocence(culprit) for suspect in suspects) == 1,
-            asleep=culprit.detail.wait is Wait.SLEEP and not delta.wakeups,
-            remote_peers=not culprit.main and (culprit.sample.world_size or 1) > len(self._roles.trainers),
+            frozen=waker is None,
+            long_operation=not culprit.stopped and any(self._in_long_operation(s, condition) for s in suspects),
+            asleep=culprit.wait is Wait.SLEEP and not self._deltas[culprit].wakeups,
             spinning_gpus=self._gpus.spinning,
-            cores=max(self._deltas[process].cores for process in (culprit, *culprit.helpers)),
+            cores=self._cores_of(culprit, *culprit.helpers),
         )
+
+    def _likeliest_waker(self, suspects: Sequence[Process]) -> Waker | None:
+        """Looks at the suspects, their children, and the Python scripts that started them, with their children."""
+        family: list[Process] = []
+        for suspect in suspects:
+            parents = [p for p in suspect.ancestors() if p.detail.python and FrameMeaning.LAUNCHER not in p.meanings]
+            for head in (suspect, *parents):
+                family += [head, *self._children_that_could_wake(head)]
+        wakers = (waker for process in dict.fromkeys(family) for waker in self._deltas[process].wakers())
+        return max(wakers, key=lambda waker: waker.chance, default=None)
+
+    def _children_that_could_wake(self, parent: Process) -> list[Process]:
+        """Loader workers and idle compile workers poll all the time, but act only when they are asked to."""
+        found = []
+        for child in parent.children:
+            if not (child.is_loader_worker or child.task is FrameMeaning.HELPER or child in self._trainers):
+                found += [child, *self._children_that_could_wake(child)]
+        return found
 
     def _innocence(self, trainer: Process) -> tuple[bool, ...]:
         """Without stacks, a rank that waits for a peer is on a lock, so any other wait is the likelier culprit."""
-        on_lock = trainer.detail.wait is Wait.LOCK and not trainer.main
-        return not trainer.stopped, trainer.rank is None, on_lock, not self._deltas[trainer].frozen
+        on_lock = trainer.wait is Wait.LOCK and not trainer.main
+        return not trainer.stopped, trainer.rank is None, on_lock, not self._deltas[trainer].blocked
 
-    def _waits_for_child(self, trainer: Process) -> bool:
-        return trainer.detail.wait is Wait.READ and len(trainer.helpers) > len(loader_workers(trainer))
-
-    def _in_long_operation(self, trainer: Process) -> bool:
+    def _in_long_operation(self, trainer: Process, condition: Condition) -> bool:
         delta = self._deltas[trainer]
         meanings = trainer.meanings | (delta.before.meanings if delta.before else set())
-        meanings |= {process.task for process in trainer.helpers}
-        on_device = FrameMeaning.DEVICE in meanings or (not trainer.main and not delta.frozen)
-        flushes = not trainer.main and trainer.detail.wait is Wait.DISK
+        meanings |= {helper.task for helper in trainer.helpers}
+        on_device = FrameMeaning.DEVICE in meanings or (not trainer.main and not delta.blocked)
+        flushes = not trainer.main and trainer.wait is Wait.DISK
         return bool(
-            meanings
-            & {FrameMeaning.LONG_OPERATION, FrameMeaning.REMOTE, FrameMeaning.RENDEZVOUS, FrameMeaning.LAUNCHER}
-            or (FrameMeaning.EVALUATION in meanings and not delta.frozen)
+            meanings & _SLOW_BY_NATURE
+            or (FrameMeaning.EVALUATION in meanings and condition is not Condition.STUCK)
             or (on_device and trainer.detail.accelerator and not self._gpus.seen)
             or flushes
             or any(self._deltas[process].may_move_data for process in (trainer, *trainer.helpers))
         )
 
+    # Every rank waits for another
+
     def _all_waiting(self, waiters: tuple[Process, ...]) -> Assessment:
-        starting = any(FrameMeaning.RENDEZVOUS in waiter.meanings for waiter in waiters)
         in_collective = [waiter for waiter in waiters if FrameMeaning.PEER in waiter.meanings]
-        spins = any(self._deltas[waiter].computes for waiter in waiters)
-        unseen_device = not self._gpus.seen and any(waiter.detail.accelerator for waiter in waiters)
+        joining = any(FrameMeaning.RENDEZVOUS in waiter.meanings for waiter in waiters)
+        if self._ended_ranks and not joining:
+            condition = Condition.STUCK
+        elif self._roles.has_remote_ranks:
+            condition = Condition.WAITING_FOR_NODE
+        else:
+            condition = Condition.WAITING if joining else self._collective_condition(waiters, in_collective)
+        evaluates = any(FrameMeaning.EVALUATION in waiter.meanings for waiter in waiters)
         shown = (in_collective or waiters)[0]
         return Assessment(
-            condition=Condition.WAITING_ON_PEER,
-            culprit=shown,
+            condition=condition,
+            trainer=shown,
+            stands_out=False,
             thread=shown.main,
             waiters=waiters,
-            frozen=not starting,
-            stands_out=False,
-            long_operation=starting
-            or (spins and not self._gpus.spin_is_telling)
-            or (unseen_device and not in_collective),
-            remote_peers=self._roles.has_remote_ranks and not self._ended_ranks,
             ended_rank=min(self._ended_ranks, default=None),
-            unsure=spins and not in_collective and not self._ended_ranks,
+            frozen=condition is Condition.STUCK,
+            long_operation=(
+                joining or condition is Condition.WAITING or (evaluates and condition is Condition.SEEMS_STUCK)
+            ),
             spinning_gpus=self._gpus.spinning,
-            cores=self._cores,
+            cores=self._cores_of(*self._deltas),
         )
 
+    def _collective_condition(self, waiters: Sequence[Process], in_collective: Sequence[Process]) -> Condition:
+        """All ranks are here and wait. The collective is hung, unless they wait for real work on their GPUs."""
+        gpus, deltas = self._gpus, [self._deltas[waiter] for waiter in waiters]
+        spin = any(delta.computes for delta in deltas)
+        if not spin and not gpus.spinning:
+            unread_gpu = not gpus.seen and any(waiter.detail.accelerator for waiter in waiters)
+            return Condition.WAITING if unread_gpu and not in_collective else Condition.STUCK
+        if len(in_collective) < len(waiters) and not (gpus.spinning and gpus.memory_idle):
+            return Condition.WAITING
+        if in_collective and gpus.surely_spin:
+            return Condition.STUCK
+        loops = not gpus.spinning and any(delta.wakeups for delta in deltas)
+        return Condition.WAITING if loops else Condition.SEEMS_STUCK
+
     def _working(self) -> Assessment:
-        trainers = self._roles.trainers
-        busiest = max(trainers, key=lambda trainer: self._deltas[trainer].cores)
+        trainers = self._trainers
+        busiest = max(trainers, key=self._cores_of)
         moving = self._gpus.working or any(delta.moves_data for delta in self._deltas.values())
-        idle_helpers = not any(self._deltas[process].works for trainer in trainers for process in trainer.helpers)
+        helpers_work = any(self._deltas[helper].works for trainer in trainers for helper in trainer.helpers)
         return Assessment(
             condition=Condition.WORKING,
-            culprit=busiest,
-            thread=busiest.main,
+            trainer=busiest,
             stands_out=len(trainers) == 1,
-            still=not moving and idle_helpers and all(self._deltas[trainer].still for trainer in trainers),
+            thread=busiest.main,
+            still=not moving and not helpers_work and all(self._deltas[trainer].still for trainer in trainers),
             spinning_gpus=self._gpus.spinning,
-            cores=self._cores,
+            cores=self._cores_of(*self._deltas),
         )
+
+    def _cores_of(self, *processes: Process) -> float:
+        return max(self._deltas[process].cores for process in processes)

@@ -1,20 +1,26 @@
 """`dataloader_stall` and `hang`: the job makes no progress, and its processes show no good reason."""
 
+import logging
 import re
 from math import inf
 
+from msgspec.structs import replace
+
 from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.stall import message, thresholds
-from sidecar.detectors.stall.activity import Activity, GpuUse
-from sidecar.detectors.stall.classify import Assessment, is_excused
-from sidecar.detectors.stall.inspection_schedule import FIRST_INSPECTION, MAX_SPACING_UNDECIDED, InspectionSchedule
+from sidecar.detectors.stall.activity import Activity
+from sidecar.detectors.stall.classify import Assessment, Condition, is_excused
+from sidecar.detectors.stall.gpu_use import GpuTracker
+from sidecar.detectors.stall.inspection_schedule import FIRST_INSPECTION, IDLE_SPACING, InspectionSchedule
 from sidecar.detectors.stall.process_roles import ProcessRoles
 from sidecar.detectors.stall.step_timing import StepTiming
 from sidecar.job.steps import Step
 from sidecar.model import Incident, Kind, Role, Severity
 from sidecar.observations import JobExit, LogChunk, LogGap, Observation, OutputBlocked
 from sidecar.observations.hardware import GpuSweep
-from sidecar.observations.processes import Inspection, ProcessState, ProcessSweep
+from sidecar.observations.processes import Inspection, ProcessState, ProcessSweep, TrainingBegan
+
+log = logging.getLogger(__name__)
 
 KEY = "liveness:stall"
 SUSPENSION_SECONDS = 15.0
@@ -37,7 +43,7 @@ class StallDetector(Detector):
     and that decides how long the silence may last before it is an incident.
     """
 
-    wants = (Step, LogChunk, LogGap, OutputBlocked, ProcessSweep, GpuSweep, Inspection, JobExit)
+    wants = (Step, LogChunk, LogGap, OutputBlocked, ProcessSweep, GpuSweep, Inspection, TrainingBegan, JobExit)
     needs_clock = True
 
     def __init__(self, context: Context) -> None:
@@ -45,7 +51,7 @@ class StallDetector(Detector):
         self._frames = context.rules.frames
         self._timing = StepTiming(context.stall_after)
         self._activity = Activity(self._frames, self.job.now)
-        self._gpus = GpuUse()
+        self._gpus = GpuTracker()
         self._schedule = InspectionSchedule(self.job.now)
         self._clock: float | None = None
         self._quiet_since = self.job.now
@@ -56,6 +62,11 @@ class StallDetector(Detector):
         self._progress_source = ""
         self._late_steps_at: float | None = None
         self._tail = b"\n"
+
+    @property
+    def assessment(self) -> Assessment | None:
+        """What this node was last found doing in the present silence. None while the job advances."""
+        return self._schedule.assessment
 
     def resume(self) -> None:
         if self.job.steps_total:  # the earlier monitor saw the job advance
@@ -73,8 +84,10 @@ class StallDetector(Detector):
             case ProcessSweep():
                 self._sweep(observation)
             case GpuSweep():
-                self._gpus = self._gpus.replaced_by(observation.gpus)
-                self._schedule.note_gpus(self._gpus)
+                self._gpus.note_sweep(observation)
+                self._schedule.note_gpus(self._gpus.use)
+            case TrainingBegan():
+                self._timing.told_of_training = True
             case Inspection() if self._schedule.awaited:
                 self._inspect(observation)
             case LogGap() | OutputBlocked():
@@ -107,11 +120,9 @@ class StallDetector(Detector):
 
     def _excuse(self) -> None:
         """The silence so far is not the job's fault, and teaches nothing about its pace."""
-        self._quiet_since, self._watched_throughout, self._schedule = (
-            self.job.now,
-            False,
-            InspectionSchedule(self.job.now),
-        )
+        self._quiet_since, self._watched_throughout = self.job.now, False
+        self._schedule = InspectionSchedule(self.job.now)
+        self._set_stalled_since(None)
 
     @property
     def _quiet(self) -> float:
@@ -124,6 +135,10 @@ class StallDetector(Detector):
     @property
     def _expects_progress(self) -> bool:
         return self._timing.established and not self._progress_is_lost
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._expects_progress or self._timing.told_of_training
 
     def _advance(self, step: Step, steps: int) -> None:
         job, timing = self.job, self._timing
@@ -143,13 +158,14 @@ class StallDetector(Detector):
         piped = step.origin.source in ("stdout", "stderr", "output")
         self._progress_source = "metrics" if step.late else step.origin.source if piped else "logs"
         self._quiet_since, self._watched_throughout, self._schedule = job.now, True, InspectionSchedule(job.now)
-        self._late_steps_at, self._gpus = None, self._gpus.at_progress()
+        self._late_steps_at = None
+        self._gpus.note_progress()
         self.store.resolve(KEY)
 
     def _may_be_late(self, step: Step) -> bool:
         """A stuck job's metrics writer still flushes the steps from before, so one such burst proves nothing."""
-        stuck = self._schedule.stuck
-        if not (step.late and stuck and stuck.frozen and self.store.is_open(KEY)):
+        idle = self._schedule.idle
+        if not (step.late and idle and idle.frozen and self.store.is_open(KEY)):
             return False
         if self._late_steps_at is None:
             self._late_steps_at = self.job.now
@@ -165,27 +181,28 @@ class StallDetector(Detector):
         return rate == step.bar_rate and 0 < steps <= rate * FLUSH_SECONDS
 
     def _note_pause(self, began: float, ended: float) -> None:
-        """The job has come back from what the sweeps took for idling, unless the looks found it at work."""
+        """The job has come back from what the sweeps took for idling, unless inspections found it at work."""
         schedule = self._schedule
-        if schedule.stuck:
-            self._timing.note_pause(self.job.now, ended - schedule.since, schedule.stuck.kind)
+        if schedule.idle:
+            self._timing.note_pause(self.job.now, ended - schedule.since, schedule.idle.condition)
         elif not (schedule.assessment and schedule.taken_at > began):
             self._timing.note_pause(self.job.now, ended - began, None)
 
     def _sweep(self, sweep: ProcessSweep) -> None:
-        activity, stuck = self._activity, self._schedule.stuck
+        activity, idle = self._activity, self._schedule.idle
         self._has_processes = True
         self._stopped = bool(sweep.processes) and sweep.processes[0].state is ProcessState.STOPPED
         was_busy, idle_from = activity.busy, self._surely_idle_since
-        activity.sweep(sweep, self._gpus, self.job.now)
+        activity.sweep(sweep, self._gpus.use, self.job.now)
         if was_busy or not activity.busy:
             return
         if self.store.is_open(KEY):
+            self._set_stalled_since(None)
             self._schedule.inspect_within(self.job.now, RECOVERY_SECONDS)
-        elif not stuck:
+        elif not idle:
             if self._watched_throughout or not self._timing.reports:
                 self._note_pause(idle_from, activity.idle_since)
-        elif not stuck.frozen and not self._expects_progress:  # work is the only progress that this job shows
+        elif not idle.frozen and not self._expects_progress:  # work is the only progress that this job shows
             self._excuse()
             self._note_pause(idle_from, activity.idle_since)
 
@@ -203,19 +220,19 @@ class StallDetector(Detector):
 
     def _is_suspicious(self) -> bool:
         overdue = (
-            self._gpus.spin_is_telling or self._timing.stall_after or self._quiet >= GAP_FACTOR * self._timing.usual_gap
+            self._gpus.use.surely_spin or self._timing.stall_after or self._quiet >= GAP_FACTOR * self._timing.usual_gap
         )
         if self._activity.busy:
             return bool(overdue) and self._quiet >= self._first_inspection_after
         return self._is_idle()
 
     def _has_gone_quiet(self) -> bool:
-        """Since the last look, work has given way to idling or spinning. That must not wait for a distant next one."""
+        """True if work has given way to idling or spinning since the last inspection. The next may be far off."""
         schedule = self._schedule
-        if schedule.awaited or not schedule.taken_at or schedule.stuck:
+        if schedule.awaited or not schedule.taken_at or schedule.idle:
             return False
-        began_to_spin = self._gpus.spin_is_telling and not schedule.saw_spin
-        rested = self.job.now - schedule.taken_at >= MAX_SPACING_UNDECIDED
+        began_to_spin = self._gpus.use.surely_spin and not schedule.saw_spin
+        rested = self.job.now - schedule.taken_at >= IDLE_SPACING
         return (began_to_spin and rested) or (self._is_idle() and schedule.taken_at < self._activity.worked_until)
 
     def _inspect(self, inspection: Inspection) -> None:
@@ -225,58 +242,75 @@ class StallDetector(Detector):
             self._excuse()
             self._schedule.put_off(job.now, limit)
             return
-        stuck, stuck_since = schedule.stuck, schedule.since
-        assessment = schedule.add(roles, self._gpus, self._activity, limit=limit, strict=not self._expects_progress)
+        before, idle_since = schedule.assessment, schedule.since
+        assessment = schedule.add(roles, self._gpus.use, self._activity, limit=limit)
         if assessment is None:
             return
-        if stuck and not assessment.stuck:
-            self._timing.note_pause(job.now, schedule.since - stuck_since, stuck.kind)
+        if assessment.idle and (before is None or before.condition is not assessment.condition):
+            log.info("No progress for %.0f s: %s. %s", self._quiet, assessment.condition, message.reason(assessment))
+        if before and before.idle and not assessment.idle:
+            self._timing.note_pause(job.now, schedule.since - idle_since, before.condition)
         self._judge(assessment)
 
     def _judge(self, assessment: Assessment) -> None:
-        job, schedule = self.job, self._schedule
-        seconds = job.now - schedule.since if assessment.stuck or assessment.still else self._quiet
-        limits = thresholds.with_assessment(
-            assessment, self._timing, expected=self._expects_progress, finished=self.job.lifecycle.reached_last_step
-        )
-        known = self.store.get(KEY)
-        failing = bool(known and known.failing)
-        at_work = self._activity.busy and not assessment.stuck
-        soon = inf if at_work else max(MAX_SPACING_UNDECIDED, self._first_inspection_after)
-        if self._late_steps_at is not None and not (assessment.stuck and assessment.frozen):
+        job, schedule, limits = self.job, self._schedule, self._thresholds(assessment)
+        seconds = job.now - schedule.stalled_since if assessment.idle or assessment.still else self._quiet
+        severity = limits.severity(seconds)
+        at_work = self._activity.busy and not assessment.idle
+        next_inspection = inf if at_work else max(IDLE_SPACING, self._first_inspection_after)
+        if self._late_steps_at is not None and not assessment.frozen:
             self.store.resolve(KEY)
-        elif not assessment.stuck and known and not known.resolved and (failing or not self._expects_progress):
-            soon = RECOVERY_SECONDS
-            if job.now - schedule.since >= RECOVERY_SECONDS and not self.job.lifecycle.told_to_stop:
+        elif not assessment.idle and self._work_would_resolve():
+            next_inspection = RECOVERY_SECONDS
+            if job.now - schedule.since >= RECOVERY_SECONDS and not job.lifecycle.told_to_stop:
                 self.store.resolve(KEY)
-        elif severity := limits.severity(seconds):
+        elif severity:
             silence = self._silence(self._quiet if self._timing.reports else seconds)
-            self._report(message.describe(assessment, silence, severity))
-            soon = inf if severity is Severity.CRITICAL and self._expects_progress else soon
-        schedule.inspect_within(job.now, min(soon, limits.remaining(seconds)))
+            self._report(message.describe(assessment, silence, severity, begun=self._has_begun), limits)
+        self._set_stalled_since(schedule.stalled_since if severity is Severity.CRITICAL else None)
+        schedule.inspect_within(job.now, min(next_inspection, limits.remaining(seconds)))
+
+    def _thresholds(self, assessment: Assessment) -> thresholds.Thresholds:
+        timing, expected, finished = self._timing, self._expects_progress, self.job.lifecycle.finished_work
+        if assessment.condition is Condition.WORKING:
+            return thresholds.for_busy_job(assessment, timing, expects_progress=expected, finished=finished)
+        return thresholds.for_idle_job(assessment, timing, begun=self._has_begun, finished=finished)
+
+    def _work_would_resolve(self) -> bool:
+        """True if an incident is open that is not itself about too much work without a step."""
+        known = self.store.get(KEY)
+        return bool(known and not known.resolved and known.details.get("condition") != Condition.WORKING)
 
     def _judge_by_log(self) -> None:
         others_failing = any(i.failing and i.key != KEY for i in self.job.incidents)
-        if self._progress_is_lost or others_failing or self._gpus.working:
+        if self._progress_is_lost or others_failing or self._gpus.use.may_compute:
             self._excuse()
             return
-        limits = thresholds.without_processes(
-            self._timing, expected=self._timing.established, finished=self.job.lifecycle.reached_last_step
-        )
+        limits = thresholds.for_unseen_job(self._timing, self.job.lifecycle)
         if self._timing.reports and (severity := limits.severity(self._quiet)):
-            self._report(message.describe_unseen(self._silence(self._quiet), severity))
+            self._report(message.describe_unseen(self._silence(self._quiet), severity), limits)
+            self._set_stalled_since(self._quiet_since if severity is Severity.CRITICAL else None)
 
     def _silence(self, seconds: float) -> message.Silence:
         return message.Silence(seconds, self.job.progress.step, self._timing.step_seconds)
 
-    def _report(self, incident: Incident) -> None:
+    def _report(self, incident: Incident, limits: thresholds.Thresholds) -> None:
         """An open incident's words change only when more is known: a dying job's stacks are not the cause."""
+        if incident.severity is Severity.WARNING and limits.critical < inf:
+            incident = replace(incident, notify=False)  # the wait either ends by itself or becomes critical
         known = self.store.get(KEY)
         if known and known.resolved and (known.kind, known.rank) != (incident.kind, incident.rank):
             self.store.retire(KEY)
         if known is None or known.resolved or _weight(incident) > _weight(known):
             self.store.reword(KEY, incident)
 
+    def _set_stalled_since(self, since: float | None) -> None:
+        """`--stop-after` counts from this time. None holds the stop back, while the job is paused or stirs again."""
+        known = self.store.get(KEY)
+        if known and known.failing and known.details.get("stalled_since") != since:
+            self.store.put(KEY, replace(known, details=known.details | {"stalled_since": since}))
+
 
 def _weight(incident: Incident) -> tuple[bool, ...]:
-    return incident.severity is Severity.CRITICAL, incident.role is Role.CAUSE, incident.kind is Kind.DATALOADER_STALL
+    worth_a_message = incident.notify is not False
+    return incident.failing, worth_a_message, incident.role is Role.CAUSE, incident.kind is Kind.DATALOADER_STALL

@@ -1,4 +1,4 @@
-"""A assessment as an incident: what happened, why we think so, what to do next, and the stacks that show it."""
+"""An assessment as an incident: what happened, why we think so, what to do next, and the stacks that show it."""
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -20,7 +20,9 @@ _BLOCKED = {
     Wait.SLEEP: "sleeping",
     Wait.POLL: "waiting",
     Wait.READ: "blocked in a read",
+    Wait.WRITE: "blocked in a write",
     Wait.SOCKET: "blocked on a socket",
+    Wait.FILE_LOCK: "waiting for a file lock",
     Wait.DISK: "blocked on storage",
     Wait.CHILD: "waiting for a child process",
 }
@@ -28,8 +30,15 @@ _HANG_ADVICE = {
     Wait.LOCK: "Look for a deadlock: find what holds the lock, or should have signalled it, among the other threads.",
     Wait.SOCKET: "Check the service at the other end, and give the call a timeout.",
     Wait.DISK: "Check the file system that it uses, above all a network mount, and the kernel's log.",
+    Wait.WRITE: "Find out why nothing reads from that pipe.",
+    Wait.FILE_LOCK: "Find the process that holds the lock, with `lslocks`.",
     Wait.CHILD: "Check what the child process is waiting for.",
 }
+_ANSWERED_FROM_OUTSIDE = (Wait.SOCKET, Wait.FILE_LOCK, Wait.DISK)
+_FIRST_COLLECTIVE_ADVICE = (
+    "If this is the first collective, the GPUs may be unable to reach each other: try NCCL_P2P_DISABLE=1, and if that "
+    "helps, check PCIe ACS and the IOMMU."
+)
 _IF_NORMAL = "If such a pause is normal for this job, set --stall-after above it."
 
 
@@ -57,13 +66,14 @@ def place(frame: Frame) -> str:
     return str(Frame(frame.function, PurePosixPath(frame.file).name, frame.line))
 
 
-def describe(assessment: Assessment, silence: Silence, severity: Severity) -> Incident:
-    culprit = assessment.culprit
-    assert culprit
-    words = _WORDS[assessment.condition](assessment, culprit)
-    waits_only = assessment.condition is Condition.WAITING_ON_PEER
+def describe(assessment: Assessment, silence: Silence, severity: Severity, *, begun: bool) -> Incident:
+    """`begun`: training is known to be under way."""
+    culprit, words = assessment.trainer, _words(assessment)
+    on_gpus = culprit.detail.accelerator or assessment.spinning_gpus
+    first_collective = not begun and assessment.all_ranks_wait and FrameMeaning.PEER in culprit.meanings and on_gpus
     threads = _threads_to_show(assessment, culprit)
     details: dict[str, Any] = {"silent_seconds": round(silence.seconds), "pid": culprit.pid}
+    details["condition"] = assessment.condition.value
     if assessment.worker:
         details["worker_pid"] = assessment.worker.pid
     if assessment.thread and (line := assessment.thread.line):
@@ -76,10 +86,10 @@ def describe(assessment: Assessment, silence: Silence, severity: Severity) -> In
         severity=severity,
         summary=f"{silence}: {words.what}.",
         reason=silence.usual + words.reason,
-        advice=words.advice,
+        advice=f"{_FIRST_COLLECTIVE_ADVICE} {words.advice}" if first_collective else words.advice,
         step=silence.step,
-        rank=culprit.rank if assessment.stands_out else assessment.ended_rank,
-        role=Role.CONSEQUENCE if waits_only and assessment.remote_peers else Role.CAUSE,
+        rank=assessment.culprit_rank,
+        role=Role.CONSEQUENCE if assessment.condition is Condition.WAITING_FOR_NODE else Role.CAUSE,
         details=details,
         evidence=_evidence(assessment, culprit, threads),
     )
@@ -97,6 +107,20 @@ def describe_unseen(silence: Silence, severity: Severity) -> Incident:
     )
 
 
+def reason(assessment: Assessment) -> str:
+    return _words(assessment).reason
+
+
+def _words(assessment: Assessment) -> _Words:
+    if assessment.condition is Condition.WORKING:
+        return _busy(assessment, assessment.trainer)
+    if assessment.condition is Condition.STARVED:
+        return _starved(assessment, assessment.trainer)
+    if assessment.all_ranks_wait:
+        return _waiting(assessment, assessment.trainer)
+    return _blocked(assessment, assessment.trainer)
+
+
 def _starved(assessment: Assessment, trainer: Process) -> _Words:
     worker, thread = assessment.worker, assessment.thread
     if worker:
@@ -107,7 +131,7 @@ def _starved(assessment: Assessment, trainer: Process) -> _Words:
         how = _doing(trainer, thread)
     what = f"{_name(trainer)} is {'' if worker or trainer.main else 'probably '}waiting for data, {how}"
     if trainer.main:
-        sign = "Two looks at its stack found it asking the loader for a batch"
+        sign = "Two inspections of its stack found it asking the loader for a batch"
     elif worker:
         sign = "There are no stacks, but /proc shows it polling for a batch that the worker has not finished"
     else:
@@ -117,18 +141,19 @@ def _starved(assessment: Assessment, trainer: Process) -> _Words:
     )
     if worker and worker.stopped:
         advice = f"Resume the worker with `kill -CONT {worker.pid}`, and find out what stopped it."
-    elif (worker or trainer).detail.wait is Wait.LOCK and worker:
+    elif (worker or trainer).wait is Wait.LOCK and worker:
         advice = "A lock that was held when the worker was forked never opens. Try the `spawn` start method."
     return _Words(what, f"{sign}, while {_idle(assessment)}.{_others(assessment)}", advice)
 
 
 def _blocked(assessment: Assessment, culprit: Process) -> _Words:
-    reason = f"Between two looks {_idle(assessment)}."
-    if culprit.main:
-        reason += " Its stack shows no wait for data or for another rank."
-    else:
+    reason = f"Between two inspections {_idle(assessment)}. {_prospect(assessment)}"
+    if not culprit.main:
         reason += " There are no stacks, so the line is unknown, and a wait for data or a peer cannot be ruled out."
-    advice = _HANG_ADVICE.get(culprit.detail.wait, f"Find out what it is waiting for. {_IF_NORMAL}")
+    advice = _HANG_ADVICE.get(culprit.wait, "Find out what it is waiting for.")
+    if assessment.waker and assessment.condition is Condition.WAITING:
+        advice = _HANG_ADVICE[assessment.waker.wait] if assessment.waker.wait in _ANSWERED_FROM_OUTSIDE else ""
+        advice = f"{advice or 'Find out what it is waiting for.'} {_IF_NORMAL}"
     if culprit.stopped:
         advice = f"Resume it with `kill -CONT {culprit.pid}`, and find out what stopped it."
     elif not culprit.main:
@@ -137,11 +162,27 @@ def _blocked(assessment: Assessment, culprit: Process) -> _Words:
     return _Words(f"{who} is {_doing(culprit, assessment.thread)}", reason + _others(assessment), advice)
 
 
+def _prospect(assessment: Assessment) -> str:
+    """What could wake the job."""
+    waker, culprit = assessment.waker, assessment.trainer
+    if culprit.stopped:
+        return "A stopped process cannot go on by itself."
+    if waker is None:
+        return "Every thread and child that could wake it waits with no timeout."
+    if assessment.condition is Condition.SEEMS_STUCK:
+        return "Nothing is seen that could wake it, but a wait with a timeout cannot be ruled out."
+    if waker.process is culprit and waker.thread is culprit.main and waker.wait is culprit.wait:
+        return "Such a wait may end by itself."
+    who = "another thread" if waker.process is culprit else f"process {waker.process.pid} ({waker.process.sample.name})"
+    return f"It may go on by itself, since {who} is {_BLOCKED.get(waker.wait, 'active')}{_at(waker.thread)}."
+
+
 def _waiting(assessment: Assessment, shown: Process) -> _Words:
-    spin = " The GPUs read as fully used but draw little power, as in a collective that waits." * bool(
-        assessment.spinning_gpus
-    )
-    reason = f"Two looks found every rank here at the same place, waiting, with no data moving.{spin}"
+    reason = "Two inspections found every rank here at the same place, waiting, with no data moving."
+    if not shown.main:
+        reason = "Every rank here seems to wait, with no data moving, but there are no stacks to say where."
+    if assessment.spinning_gpus:
+        reason += " The GPUs read as fully used but show no sign of real work, as in a collective that waits."
     if FrameMeaning.RENDEZVOUS in shown.meanings:
         advice = "Check that every rank was started, and that all of them can reach the master's address and port."
         return _Words(
@@ -152,7 +193,7 @@ def _waiting(assessment: Assessment, shown: Process) -> _Words:
             f"rank {assessment.ended_rank} has exited, and {_names(assessment.waiters)} waiting for it{_at(shown.main)}"
         )
         return _Words(what, reason, "Find out why that rank ended early: an error, or fewer batches than the others.")
-    if assessment.remote_peers:
+    if assessment.condition is Condition.WAITING_FOR_NODE:
         advice = "See the other nodes' reports: the culprit is the rank that is not waiting, or else the network."
         return _Words(
             f"{_names(assessment.waiters)} waiting for a rank on another node{_at(shown.main)}", reason, advice
@@ -166,17 +207,9 @@ def _waiting(assessment: Assessment, shown: Process) -> _Words:
 
 def _busy(assessment: Assessment, busiest: Process) -> _Words:
     where = f"{_name(busiest)} is busy{_at(assessment.thread)}" if assessment.thread else "the job is still busy"
-    sign = "Every look found it at the same line, with no data moving" if assessment.still else "It is not idle"
+    sign = "Every inspection found it at the same line, with no data moving" if assessment.still else "It is not idle"
     reason = f"{sign} ({assessment.cores:.0%} of a core): long work, or an endless loop."
     return _Words(where, reason, f"Check whether this much work without a step is expected. {_IF_NORMAL}")
-
-
-_WORDS = {
-    Condition.STARVED: _starved,
-    Condition.BLOCKED: _blocked,
-    Condition.WAITING_ON_PEER: _waiting,
-    Condition.WORKING: _busy,
-}
 
 
 def _name(trainer: Process) -> str:
@@ -209,14 +242,15 @@ def _at(thread: Thread | None) -> str:
 
 
 def _doing(process: Process, thread: Thread | None) -> str:
-    return ("stopped" if process.stopped else _BLOCKED.get(process.detail.wait, "idle")) + _at(thread)
+    return ("stopped" if process.stopped else _BLOCKED.get(process.wait, "idle")) + _at(thread)
 
 
 def _threads_to_show(assessment: Assessment, culprit: Process) -> list[tuple[Process, Thread]]:
-    """The guilty thread, its trainer, the user's other threads there, then one waiting rank for each place."""
-    threads = [s for s in culprit.threads if s.in_users_code and FrameMeaning.BACKGROUND not in s.meanings]
+    """The guilty thread, its trainer, its waker, the user's other threads, then one waiting rank for each place."""
+    threads = [s for s in culprit.threads if s.in_users_code and not s.background]
     places = {waiter.main.frames: waiter for waiter in reversed(assessment.waiters) if waiter.main}
     chosen = [(assessment.worker or culprit, assessment.thread), (culprit, culprit.main)]
+    chosen += [(assessment.waker.process, assessment.waker.thread)] if assessment.waker else []
     chosen += [(culprit, thread) for thread in threads[: MAX_STACKS // 2]]
     chosen += [(waiter, waiter.main) for waiter in places.values()]
     return list(dict.fromkeys((process, thread) for process, thread in chosen if thread and thread.frames))[:MAX_STACKS]

@@ -3,22 +3,45 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sidecar.observations.processes import Frame, Inspection, ProcessDetail, ProcessState, ThreadStack, Wait
+from sidecar.observations.processes import (
+    Frame,
+    Inspection,
+    ProcessDetail,
+    ProcessState,
+    ThreadSample,
+    ThreadStack,
+    Wait,
+)
 from sidecar.rules.frames import FrameKnowledge, FrameMeaning
 
 _NOT_TRAINERS = {FrameMeaning.LAUNCHER, FrameMeaning.WORKER, FrameMeaning.HELPER}
+_DEFAULT_THREAD_NAMES = ("python", "pt_main_thread")
 
 
 class Thread:
-    """One thread's stack, with the meanings of its frames, innermost first."""
+    """One Python thread's stack, with the meanings of its frames, innermost first."""
 
-    def __init__(self, stack: ThreadStack, frames: FrameKnowledge) -> None:
+    def __init__(self, stack: ThreadStack, knowledge: FrameKnowledge) -> None:
         self.stack = stack
         self.frames = _own_frames(stack.frames)
-        self.meanings = [meaning for frame in self.frames if (meaning := frames.of_frame(frame))]
+        self.meanings = [meaning for frame in self.frames if (meaning := knowledge.of_frame(frame))]
+        self.background = knowledge.of_task(stack.thread) is FrameMeaning.BACKGROUND or self._serves(knowledge)
+
+    def _serves(self, knowledge: FrameKnowledge) -> bool:
+        """A library's service thread that has called the user's code, as a sweep agent does, is the job's own."""
+        in_users_code = False
+        for frame in self.frames:
+            if knowledge.of_frame(frame) is FrameMeaning.BACKGROUND and not (frame.in_library and in_users_code):
+                return True
+            in_users_code = in_users_code or not frame.in_library
+        return False
 
     def innermost(self, *wanted: FrameMeaning) -> FrameMeaning | None:
         return next((meaning for meaning in self.meanings if meaning in wanted), None)
+
+    @property
+    def position(self) -> tuple[tuple[str, int | None], ...]:
+        return tuple((frame.file, frame.line) for frame in self.frames)
 
     @property
     def in_users_code(self) -> bool:
@@ -41,28 +64,66 @@ def _own_frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 class Process:
-    """One process."""
+    """One process of the job: what /proc says, joined with its Python stacks if there are any."""
 
-    def __init__(self, detail: ProcessDetail, stacks: list[ThreadStack], frames: FrameKnowledge) -> None:
+    def __init__(self, detail: ProcessDetail, stacks: list[ThreadStack], knowledge: FrameKnowledge) -> None:
         self.detail, self.sample, self.pid = detail, detail.sample, detail.sample.pid
         self.rank = self.sample.rank
-        self.threads = [Thread(stack, frames) for stack in stacks]
+        self.wait = detail.wait
+        self.threads = [Thread(stack, knowledge) for stack in stacks]
         self.main = next((thread for thread in self.threads if thread.stack.main), None)
-        self.task = frames.of_task(self.sample.command)
+        self.task = knowledge.of_task(self.sample.command)
         self.meanings = {self.task, *(self.main.meanings if self.main else ())}
+        self.parent: Process | None = None
         self.children: list[Process] = []
         self.helpers: list[Process] = []
         """For a trainer, the processes that work for it."""
-        noisy = {
-            s.stack.thread_id for s in self.threads if s is not self.main and FrameMeaning.BACKGROUND in s.meanings
-        }
-        self.background_threads = noisy | {
-            thread.id for thread in detail.threads if frames.of_task(thread.name) is FrameMeaning.BACKGROUND
-        }
+        self._thread_by_id = {thread.stack.thread_id: thread for thread in self.threads}
+        self._task_by_id = {thread.id: knowledge.of_task(thread.name) for thread in detail.threads}
+        unplaced = [t for t in self.threads if t is not self.main and t.stack.thread_id not in self._task_by_id]
+        self.knows_python_threads = self.main is not None and all(thread.background for thread in unplaced)
+        """If True, a thread with no stack is a native one. Older Pythons do not say which thread a stack is of."""
+
+    def stack_of(self, thread: ThreadSample) -> Thread | None:
+        return self.main if thread.id == self.pid else self._thread_by_id.get(thread.id)
+
+    def is_background(self, thread: ThreadSample) -> bool:
+        """True for a service thread, which runs whether or not the job advances."""
+        if thread.id == self.pid:
+            return False
+        stack = self.stack_of(thread)
+        return self._task_by_id[thread.id] is FrameMeaning.BACKGROUND or bool(stack and stack.background)
+
+    def may_be_nccls(self, thread: ThreadSample) -> bool:
+        """NCCL's and NVSHMEM's service threads have no stack, and no name but the one that they inherit."""
+        unnamed = thread.name == self.detail.main_thread.name or thread.name.startswith(_DEFAULT_THREAD_NAMES)
+        return unnamed and self.rank is not None and thread.id != self.pid and self.stack_of(thread) is None
+
+    @property
+    def has_pending_collective(self) -> bool:
+        return any(self._task_by_id[t.id] is FrameMeaning.PEER and t.has_timeout for t in self.detail.threads)
+
+    @property
+    def is_python(self) -> bool:
+        """Of another user's process only the name and the command line can be read."""
+        return self.detail.python or any("python" in word for word in self.sample.command.split()[:2])
+
+    @property
+    def is_loader_worker(self) -> bool:
+        return bool(self.meanings & {FrameMeaning.WORKER, FrameMeaning.PRODUCER})
+
+    @property
+    def loader_workers(self) -> list["Process"]:
+        return [helper for helper in self.helpers if helper.is_loader_worker]
 
     @property
     def stopped(self) -> bool:
-        return self.sample.state is ProcessState.STOPPED or self.detail.wait is Wait.FREEZER
+        return self.sample.state is ProcessState.STOPPED or self.wait is Wait.FREEZER
+
+    def ancestors(self) -> Iterator["Process"]:
+        if self.parent:
+            yield self.parent
+            yield from self.parent.ancestors()
 
     def descendants(self) -> Iterator["Process"]:
         for child in self.children:
@@ -71,24 +132,26 @@ class Process:
 
     @property
     def only_launches(self) -> bool:
-        """A shell or a script that waits for the program that it started, or the parent of a whole set of ranks."""
-        below = [
-            process
-            for process in self.descendants()
-            if not process.meanings & {FrameMeaning.WORKER, FrameMeaning.HELPER}
-        ]
+        """True for a shell or a script that waits for the program that it started, or for the parent of all ranks."""
+        below = [p for p in self.descendants() if not p.meanings & {FrameMeaning.WORKER, FrameMeaning.HELPER}]
         if self.rank is None and any(process.rank == 0 for process in below):
             return True
-        if not (self.detail.python or "python" in self.sample.command):
-            return bool(below) and self.detail.wait in (Wait.CHILD, Wait.READ, Wait.UNKNOWN)
-        programs = [
-            process for process in below if process.detail.python and process.task is not FrameMeaning.LONG_OPERATION
-        ]
-        return bool(programs) and (self.detail.wait is Wait.CHILD or FrameMeaning.JOIN in self.meanings)
+        has_program = any(p.detail.python and p.task is not FrameMeaning.LONG_OPERATION for p in below)
+        if not self.detail.python and has_program:
+            return True
+        if not self.is_python:
+            return bool(below) and self.wait in (Wait.CHILD, Wait.READ, Wait.UNKNOWN)
+        return has_program and (self.wait is Wait.CHILD or FrameMeaning.JOIN in self.meanings)
 
 
 class ProcessRoles:
-    def __init__(self, inspection: Inspection, frames: FrameKnowledge, at: float) -> None:
+    """Sorts the processes of one inspection.
+
+    Going down the tree, the first process that does more than launch others is a trainer, and so is any below it
+    with a rank of its own. The rest below a trainer are its helpers. Known services, such as `tee`, are left out.
+    """
+
+    def __init__(self, inspection: Inspection, knowledge: FrameKnowledge, at: float) -> None:
         self.at = at
         self.output_blocked = any(detail.wait is Wait.STDOUT for detail in inspection.processes)
         stacks = defaultdict(list)
@@ -98,12 +161,12 @@ class ProcessRoles:
         ignored: set[int] = set()
         roots: list[Process] = []
         for detail in inspection.processes:
-            process = Process(detail, stacks[detail.sample.pid], frames)
+            process = Process(detail, stacks[detail.sample.pid], knowledge)
             if self.processes and (process.task is FrameMeaning.BACKGROUND or process.sample.parent in ignored):
                 ignored.add(process.pid)
                 continue
-            parent = self.processes.get(process.sample.parent)
-            (parent.children if parent else roots).append(process)
+            process.parent = self.processes.get(process.sample.parent)
+            (process.parent.children if process.parent else roots).append(process)
             self.processes[process.pid] = process
         self.trainers: list[Process] = []
         for root in roots:
@@ -112,10 +175,10 @@ class ProcessRoles:
         self._number_ranks()
 
     def _assign(self, process: Process, trainer: Process | None) -> None:
-        own_rank = (
+        has_own_rank = (
             trainer is None or process.rank not in (None, trainer.rank) or FrameMeaning.SPAWNED in process.meanings
         )
-        if own_rank and not process.meanings & _NOT_TRAINERS and not process.only_launches:
+        if has_own_rank and not process.meanings & _NOT_TRAINERS and not process.only_launches:
             trainer = process
             self.trainers.append(process)
         elif trainer:

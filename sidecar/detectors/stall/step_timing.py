@@ -1,9 +1,9 @@
-"""What a job has shown of its own rhythm, and the limits on silence that follow from it."""
+"""What a job has shown of its own pace, and the limits on silence that follow from it."""
 
 from collections import deque
 from statistics import median
 
-from sidecar.model import Kind
+from sidecar.detectors.stall.classify import Condition
 
 MIN_LIMIT = 20.0
 UNPROVEN_LIMIT = 60.0
@@ -16,8 +16,10 @@ MAX_PAUSES = 32
 RECENT_GAPS = 15
 BURST_SECONDS = 0.02
 
+_IDLE = [condition for condition in Condition if condition is not Condition.WORKING]
 
-class LongestLately:
+
+class LongestRecentPause:
     """The longest of the pauses that are still remembered."""
 
     def __init__(self) -> None:
@@ -39,15 +41,20 @@ class LongestLately:
 
 
 class StepTiming:
+    """Learns how long the job's steps take, and how long it has paused and then gone on."""
+
     def __init__(self, stall_after: float | None) -> None:
         self.stall_after = stall_after
         self.reports = 0
         """How often the job has shown new steps, in old lines too."""
-        self.silences = LongestLately()
+        self.told_of_training = False
+        """Training has begun, though the steps show elsewhere."""
+        self.silences = LongestRecentPause()
         """Times without progress that the job came back from, busy or not."""
         self._watched = False
+        """True once the time between two reports has been measured."""
         self._gaps: deque[tuple[float, int]] = deque(maxlen=RECENT_GAPS)
-        self._pauses = {Kind.HANG: LongestLately(), Kind.DATALOADER_STALL: LongestLately()}
+        self._pauses: dict[Condition, LongestRecentPause] = {each: LongestRecentPause() for each in _IDLE}
 
     @property
     def established(self) -> bool:
@@ -57,7 +64,7 @@ class StepTiming:
     def note_steps(self, steps: int, gap: float | None) -> None:
         """`gap` is the time since the last progress, if all of it was watched."""
         if not self.reports:  # how long the start took says nothing about the steps
-            self._pauses = {kind: LongestLately() for kind in self._pauses}
+            self._pauses = {each: LongestRecentPause() for each in _IDLE}
         self.reports += 1
         if gap is None or self.reports == 1:
             return
@@ -67,10 +74,10 @@ class StepTiming:
             steps += earlier_steps
         self._gaps.append((gap, steps))
 
-    def note_pause(self, now: float, seconds: float, kind: Kind | None) -> None:
-        """The job was idle for so long and went on. A pause of one kind buys no patience with the other."""
+    def note_pause(self, now: float, seconds: float, condition: Condition | None) -> None:
+        """The job was idle for so long and went on. A healthy wait buys no patience with a deadlock, or the like."""
         for known, pauses in self._pauses.items():
-            if kind in (None, known):
+            if condition in (None, known):
                 pauses.add(now, seconds)
 
     @property
@@ -81,11 +88,11 @@ class StepTiming:
     def step_seconds(self) -> float | None:
         return median(gap / steps for gap, steps in self._gaps) if self._gaps else None
 
-    def limit(self, kind: Kind | None = None, *, frozen: bool = False) -> float:
-        """How long the job may be idle without progress. With no kind, the shortest limit that could apply."""
+    def limit(self, condition: Condition | None = None, *, frozen: bool = False) -> float:
+        """How long the job may be idle without progress. With no condition, the shortest limit that could apply."""
         if self.stall_after is not None:
             return self.stall_after
-        proven = self._watched or (frozen and self.reports > 0)
-        pause = self._pauses[kind].seconds if kind else min(pauses.seconds for pauses in self._pauses.values())
+        proven = self._watched or (frozen and self.reports > 0) or self.told_of_training
+        pause = min(self._pauses[each].seconds for each in ([condition] if condition else _IDLE))
         steps = min(MAX_STEP_LIMIT, STEP_FACTOR * (self.step_seconds or 0))
         return max(MIN_LIMIT if proven else UNPROVEN_LIMIT, PAUSE_FACTOR * pause, steps)

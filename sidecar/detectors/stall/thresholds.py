@@ -1,22 +1,16 @@
-"""How long each kind of silence is borne before it is a warning, and before it is critical."""
+"""How long each kind of silence may last before it is a warning, and before it is critical."""
 
 from math import inf
 from typing import NamedTuple
 
 from sidecar.detectors.stall.classify import Assessment, Condition
 from sidecar.detectors.stall.step_timing import PAUSE_FACTOR, StepTiming
-from sidecar.model import Kind, Severity
+from sidecar.job.lifecycle import Lifecycle
+from sidecar.model import Severity
 
 MINUTE = 60.0
-LONG_OPERATION_WARNING, LONG_OPERATION_CRITICAL = 5 * MINUTE, 15 * MINUTE
-REMOTE_PEER_CRITICAL = 5 * MINUTE
-"""Before the 10 minutes after which NCCL's watchdog ends the job."""
-UNSURE_SPIN_CRITICAL = 2 * MINUTE
-STARTUP_WARNING, STARTUP_SLEEP_WARNING = 30 * MINUTE, 120 * MINUTE
-BUSY_AT_ONE_LINE_WARNING, BUSY_WARNING = 5 * MINUTE, 30 * MINUTE
 BUSY_FACTOR = 5
-"""The longer limit, as a multiple of --stall-after."""
-UNSEEN_WARNING, UNSEEN_CRITICAL = 2 * MINUTE, 30 * MINUTE
+"""When a busy job gets its warning, as a multiple of --stall-after."""
 
 
 class Thresholds(NamedTuple):
@@ -24,51 +18,83 @@ class Thresholds(NamedTuple):
     critical: float = inf
 
     def severity(self, seconds: float) -> Severity | None:
-        return Severity.CRITICAL if seconds >= self.critical else Severity.WARNING if seconds >= self.warning else None
+        if seconds >= self.critical:
+            return Severity.CRITICAL
+        return Severity.WARNING if seconds >= self.warning else None
 
     def remaining(self, seconds: float) -> float:
-        """Until the next of the two limits."""
-        return min((limit - seconds for limit in self if limit > seconds), default=inf)
+        """The time until the next of the two thresholds."""
+        return min((threshold - seconds for threshold in self if threshold > seconds), default=inf)
+
+    def at_least(self, seconds: float) -> "Thresholds":
+        return Thresholds(max(self.warning, seconds), max(self.critical, seconds))
 
 
-def with_assessment(assessment: Assessment, timing: StepTiming, *, expected: bool, finished: bool) -> Thresholds:
-    """`expected`: progress would show if there were any. `finished`: the last step that was announced is done."""
-    if assessment.condition is Condition.WORKING:
-        return (
-            _with_work(assessment, timing, finished)
-            if expected and (assessment.still or not finished)
-            else Thresholds()
-        )
-    limit = timing.limit(assessment.kind, frozen=assessment.frozen)
+# The rule. Nothing comes sooner than the limit that was learned from the job's pace, so 0 stands for that limit.
+BY_CONDITION = {
+    Condition.STUCK: Thresholds(critical=0),
+    Condition.STARVED: Thresholds(critical=0),
+    Condition.SEEMS_STUCK: Thresholds(MINUTE, 3 * MINUTE),
+    Condition.WAITING: Thresholds(MINUTE, 10 * MINUTE),
+    # Hugging Face and Lightning let ranks wait this long for one that saves or evaluates.
+    Condition.WAITING_FOR_NODE: Thresholds(MINUTE, 30 * MINUTE),
+}
+LONG_OPERATION = Thresholds(5 * MINUTE, 30 * MINUTE)
+START_UP = Thresholds(warning=30 * MINUTE)
+START_UP_ASLEEP = Thresholds(warning=120 * MINUTE)
+START_UP_STARVED = Thresholds(30 * MINUTE, 60 * MINUTE)
+START_UP_IN_COLLECTIVE = Thresholds(5 * MINUTE, 60 * MINUTE)
+BUSY = Thresholds(warning=30 * MINUTE)
+BUSY_AT_ONE_LINE = Thresholds(warning=5 * MINUTE)
+ONLY_A_LOG = Thresholds(2 * MINUTE, 30 * MINUTE)
+ONLY_A_LOG_AT_EPOCH_END = Thresholds(warning=30 * MINUTE)
+
+
+def for_idle_job(assessment: Assessment, timing: StepTiming, *, begun: bool, finished: bool) -> Thresholds:
+    """`begun`: training is known to be under way. `finished`: its last step is done."""
     if timing.stall_after is not None:
-        return Thresholds(critical=limit)
-    if not expected and (
-        assessment.long_operation or assessment.remote_peers or assessment.unsure or not assessment.frozen
-    ):
-        wait = STARTUP_SLEEP_WARNING if assessment.asleep else STARTUP_WARNING
-        hopeless = assessment.condition is Condition.STARVED or (assessment.frozen and not assessment.long_operation)
-        return Thresholds(max(limit, wait), max(limit, 2 * wait) if hopeless else inf)
-    if assessment.long_operation or (finished and not assessment.frozen and assessment.kind is Kind.HANG):
-        return Thresholds(max(limit, LONG_OPERATION_WARNING), max(limit, LONG_OPERATION_CRITICAL))
-    if assessment.remote_peers and assessment.kind is Kind.HANG:
-        return Thresholds(limit, max(limit, REMOTE_PEER_CRITICAL))
-    return Thresholds(limit, max(limit, UNSURE_SPIN_CRITICAL)) if assessment.unsure else Thresholds(critical=limit)
+        return Thresholds(critical=timing.stall_after)
+    condition = assessment.condition
+    if not begun:
+        thresholds = _at_start_up(assessment)
+    elif assessment.long_operation or (finished and condition is Condition.WAITING):
+        thresholds = LONG_OPERATION
+    else:
+        thresholds = BY_CONDITION[condition]
+    return thresholds.at_least(timing.limit(condition, frozen=assessment.frozen))
 
 
-def _with_work(assessment: Assessment, timing: StepTiming, finished: bool) -> Thresholds:
+def _at_start_up(assessment: Assessment) -> Thresholds:
+    """Only a job that cannot go on is reported soon."""
+    condition = assessment.condition
+    if condition is Condition.STARVED and (assessment.long_operation or not assessment.frozen):
+        return START_UP_STARVED
+    if assessment.long_operation or condition is Condition.WAITING:
+        return START_UP_ASLEEP if assessment.asleep else START_UP
+    if condition is Condition.WAITING_FOR_NODE:
+        return START_UP_IN_COLLECTIVE
+    if assessment.all_ranks_wait and assessment.ended_rank is None:  # the first collective sets up the connections
+        return BY_CONDITION[Condition.SEEMS_STUCK]
+    return BY_CONDITION[condition]
+
+
+def for_busy_job(assessment: Assessment, timing: StepTiming, *, expects_progress: bool, finished: bool) -> Thresholds:
+    """Work is never critical, and earns a warning only where steps would show if there were any."""
+    if not expects_progress or (finished and not assessment.still):
+        return Thresholds()
     if timing.stall_after is not None:
         return Thresholds(warning=BUSY_FACTOR * timing.stall_after)
-    floor = BUSY_AT_ONE_LINE_WARNING if assessment.still and not finished else BUSY_WARNING
-    return Thresholds(warning=max(floor, PAUSE_FACTOR * timing.silences.seconds))
+    thresholds = BUSY_AT_ONE_LINE if assessment.still and not finished else BUSY
+    return thresholds.at_least(PAUSE_FACTOR * timing.silences.seconds)
 
 
-def without_processes(timing: StepTiming, *, expected: bool, finished: bool) -> Thresholds:
+def for_unseen_job(timing: StepTiming, lifecycle: Lifecycle) -> Thresholds:
     """With only a log to go by, a checkpoint, a hang and the job's end all look the same."""
-    if finished:
+    if lifecycle.finished_work:
         return Thresholds()
     if timing.stall_after is not None:
         return Thresholds(critical=timing.stall_after)
-    if not expected:
+    if not timing.established:
         return Thresholds()
-    learned = max(timing.limit(), PAUSE_FACTOR * timing.silences.seconds)
-    return Thresholds(max(learned, UNSEEN_WARNING), max(learned, UNSEEN_CRITICAL))
+    thresholds = ONLY_A_LOG_AT_EPOCH_END if lifecycle.may_have_finished else ONLY_A_LOG
+    return thresholds.at_least(max(timing.limit(), PAUSE_FACTOR * timing.silences.seconds))

@@ -36,6 +36,8 @@ class FrameMeaning(StrEnum):
     """Waits for a person."""
     JOIN = "join"
     """Waits for another thread or process of the job."""
+    LOCK = "lock"
+    """Waits for a lock of Python's own, and so not for a native thread."""
     LAUNCHER = "launcher"
     """Only starts and watches the ranks."""
     SPAWNED = "spawned"
@@ -45,7 +47,7 @@ class FrameMeaning(StrEnum):
     HELPER = "helper"
     """Works for the trainer, but is not one."""
     BACKGROUND = "background"
-    """Runs whether or not the job advances, so its activity is no sign of life."""
+    """Runs whether or not the job advances, so it is no sign of life and will not end a wait."""
 
 
 class _Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.model import Kind, Role, Severity
-from sidecar.observations.processes import ProcessState, Wait
+from sidecar.observations.processes import ProcessState, TrainingBegan, Wait
 from tests.simulation import (
     ALL_REDUCE,
     AWAITING_BATCH,
@@ -17,7 +17,7 @@ from tests.simulation import (
     gpu,
 )
 
-COMPUTING_GPU, SPINNING, IDLE = (1.0, 620), (1.0, 125), (0.0, 70)
+SPINNING, IDLE = (1.0, 125), (0.0, 70)
 AT_ITEM = ("<module> (/app/train.py:33) total += loss.item()",)
 
 
@@ -118,71 +118,14 @@ def test_ranks_may_wait_for_one_that_works(work):
     assert job.report.status != "failed"
 
 
-def spinning_after_training(stack, while_training=COMPUTING_GPU):
-    job = Job(ranks=2)
-    job.gpus = (gpu(0, *while_training), gpu(1, *while_training))
-    job.train(30)
-    for rank in job.ranks:
-        rank.spin(stack)
-    job.gpus = (gpu(0, *SPINNING), gpu(1, *SPINNING))
-    return job
-
-
-def test_all_ranks_spinning_in_a_collective_on_gpus_that_draw_little_power_is_critical():
-    incident = spinning_after_training(ALL_REDUCE).within(30)
-    assert (incident.kind, incident.rank, incident.role) == (Kind.HANG, None, Role.CAUSE)
-    assert "waiting for each other" in incident.summary and "little power" in incident.reason
-
-
-def test_a_spin_at_a_line_that_shows_no_collective_is_a_warning_first():
-    job = spinning_after_training(AT_ITEM)
-    assert job.within(30, Severity.WARNING).id == job.within(2 * MINUTE).id
-
-
-def test_little_power_proves_nothing_in_a_job_that_trains_on_little_power():
-    spinning_after_training(ALL_REDUCE, while_training=SPINNING).is_quiet_for(4 * MINUTE)
-
-
-def test_ranks_that_keep_waking_at_one_line_are_looping_not_spinning():
-    job = spinning_after_training(AT_ITEM)
-    for rank in job.ranks:
-        rank.do(Wait.NOTHING, AT_ITEM, cores=1, wakeups=20)
-    job.is_quiet_for(4 * MINUTE)
-
-
-def test_a_rank_that_exited_early_is_named():
-    job = spinning_after_training(AT_ITEM)
-    job.processes.remove(job.ranks[1])
-    job.gpus = (gpu(0, *SPINNING), gpu(1, *IDLE))
-    incident = job.within(30)
-    assert incident.rank == 1 and "rank 1 has exited, and rank 0 is waiting" in incident.summary
-
-
-def test_a_spin_is_found_soon_in_a_job_that_never_prints():
-    job = Job(ranks=2)
-    job.gpus = (gpu(0, 1.0, 620), gpu(1, 1.0, 610))
-    job.is_quiet_for(47 * MINUTE)
-    for rank in job.ranks:
-        rank.spin(ALL_REDUCE)
-    job.gpus = (gpu(0, *SPINNING), gpu(1, *SPINNING))
-    assert job.within(2 * MINUTE).kind is Kind.HANG
-
-
-def test_ranks_at_one_line_while_their_gpus_compute_are_working():
-    job = Job(ranks=2).train(30)
-    for rank in job.ranks:
-        rank.spin(ALL_REDUCE)
-    job.gpus = (gpu(0, 1.0, 620), gpu(1, 1.0, 610))
-    job.is_quiet_for(20 * MINUTE)
-
-
-def test_waiting_for_another_node_is_a_consequence_and_critical_before_nccl_gives_up():
+def test_waiting_for_another_node_is_a_consequence_and_critical_after_half_an_hour():
     job = Job(ranks=2, world_size=4).train(30)
     for rank in job.ranks:
         rank.do(Wait.LOCK, BACKWARD)
-    warning = job.within(30, Severity.WARNING)
+    warning = job.within(65, Severity.WARNING)
     assert (warning.role, warning.rank) == (Role.CONSEQUENCE, None) and "another node" in warning.summary
-    assert job.within(5 * MINUTE).id == warning.id
+    assert job.seconds_until()[Severity.CRITICAL] == pytest.approx(29 * MINUTE, abs=10)
+    assert job.report.root_cause.id == warning.id
 
 
 def test_ranks_wait_long_for_their_peers_to_start():
@@ -220,12 +163,12 @@ def test_a_shell_and_its_pipeline_are_not_blamed():
 
 
 @pytest.mark.parametrize("sight", [{"stacks": False}, {"own_user": False}], ids=["proc", "another user"])
-def test_without_stacks_a_deadlock_is_a_hang_that_admits_what_is_unknown(sight):
+def test_without_stacks_a_deadlock_is_a_later_hang_that_admits_what_is_unknown(sight):
     job = Job(ranks=2, **sight).train(30)
     for rank in job.ranks:
         rank.deadlock()
         job.add_worker(rank)
-    incident = job.within(30)
+    incident = job.within((3 if job.own_user else 10) * MINUTE + 10)
     assert (incident.kind, incident.rank) == (Kind.HANG, None) and "no stacks" in incident.reason
 
 
@@ -240,3 +183,36 @@ def test_without_stacks_pytorch_blocked_in_its_own_read_is_a_probable_stall():
     job.trainer.do(Wait.READ, ())
     incident = job.within(30)
     assert incident.kind is Kind.DATALOADER_STALL and "probably" in incident.summary
+
+
+@pytest.mark.parametrize("own_user", [True, False])
+def test_a_lone_rank_that_is_stopped_under_its_launcher_is_a_hang(own_user):
+    job = Job(ranks=1, own_user=own_user).train(30)
+    job.trainer.do(Wait.UNKNOWN, ALL_REDUCE).state = ProcessState.STOPPED
+    job.trainer.rank = 0 if own_user else None
+    assert f"kill -CONT {job.trainer.pid}" in job.within(30).advice
+
+
+def test_a_plain_script_that_is_stopped_under_a_shell_is_paused():
+    job = Job().train(30)
+    job.trainer.command = "bash bash run.sh"
+    job.trainer.do(Wait.CHILD, ())
+    job.add(job.trainer, "python python train.py").do(Wait.UNKNOWN, (LOOP,)).state = ProcessState.STOPPED
+    job.is_quiet_for(20 * MINUTE)
+
+
+def test_a_rank_that_backs_off_may_keep_the_others_waiting():
+    job = Job(ranks=2).train(30)
+    job.ranks[0].do(Wait.LOCK, ALL_REDUCE)
+    job.ranks[1].sleep()
+    assert job.seconds_until() == pytest.approx({Severity.WARNING: MINUTE, Severity.CRITICAL: 10 * MINUTE}, abs=10)
+    assert job.report.root_cause.rank == 1
+
+
+def test_a_node_that_prints_nothing_can_be_told_that_training_has_begun():
+    job = Job(ranks=1, world_size=2)
+    job.wait(MINUTE)
+    job.observe(TrainingBegan())
+    job.is_quiet_for(40 * MINUTE)
+    job.starve(job.trainer).poll(FETCHING)
+    assert job.within(30).kind is Kind.DATALOADER_STALL

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sidecar.incidents.announcer import is_advisory
 from sidecar.model import Kind, Severity
 from sidecar.observations import CatchingUp, JobExit, LogGap, OutputBlocked, Reading, SignalSeen, SourceStatus
 from sidecar.observations.processes import ProcessState, Wait
@@ -16,13 +17,36 @@ def job():
 
 
 @pytest.mark.parametrize("sweep_every", [2, 10])
-@pytest.mark.parametrize("state", ["deadlock", "sleep", "poll"])
-def test_idle_silence_is_a_hang_within_thirty_seconds_and_not_before_twenty(state, sweep_every):
+def test_a_deadlock_is_a_hang_within_thirty_seconds_and_not_before_twenty(sweep_every):
     job = Job(sweep_every=sweep_every).train(31)
-    getattr(job.trainer, state)()
+    job.trainer.deadlock()
     job.is_quiet_for(18)
     incident = job.within(7)
     assert (incident.kind, incident.step, incident.retryable) == (Kind.HANG, 31, True)
+
+
+@pytest.mark.parametrize("state", ["sleep", "poll"])
+def test_a_wait_is_a_warning_with_no_message_after_a_minute_and_critical_after_ten(job, state):
+    getattr(job.trainer, state)()
+    job.is_quiet_for(55)
+    assert not is_advisory(job.within(10, WARNING))
+    assert job.seconds_until()[Severity.CRITICAL] == pytest.approx(9 * MINUTE, abs=10)
+
+
+def test_work_resolves_the_warning_of_a_wait(job):
+    job.trainer.sleep()
+    job.within(65, WARNING)
+    job.trainer.compute()
+    job.wait(40)
+    assert job.incidents[0].resolved
+
+
+def test_a_deadlock_after_a_wait_is_critical_soon_and_counts_from_its_own_start(job):
+    job.trainer.sleep()
+    job.wait(6 * MINUTE)
+    job.trainer.deadlock()
+    began = job.now
+    assert job.within(130).details["stalled_since"] == pytest.approx(began, abs=MINUTE)
 
 
 def test_a_job_that_advances_is_never_inspected(job):
@@ -54,7 +78,7 @@ def test_a_bar_whose_rate_has_changed_shows_a_new_step():
 
 def test_chatter_is_not_progress(job):
     job.trainer.poll()
-    for _ in range(25):
+    for _ in range(610):
         job.print("waiting for the lock, retrying")
         job.wait(1)
     assert job.report.root_cause.kind is Kind.HANG
@@ -62,7 +86,7 @@ def test_chatter_is_not_progress(job):
 
 def test_progress_resolves_a_hang_and_a_repeat_is_counted(job):
     for pause in (40, 120):
-        job.trainer.sleep()
+        job.trainer.deadlock()
         job.wait(pause)
         assert job.report.status == "failed"
         job.trainer.compute()
@@ -80,13 +104,14 @@ def test_a_pause_that_the_job_came_back_from_is_borne_the_next_time(job):
     assert [incident.count for incident in job.incidents] == [1]
 
 
-def test_a_learned_pause_elsewhere_does_not_delay_a_loader_stall(job):
+@pytest.mark.parametrize("kind", [Kind.DATALOADER_STALL, Kind.HANG])
+def test_a_learned_wait_delays_neither_a_loader_stall_nor_a_deadlock(job, kind):
     job.trainer.sleep()
     job.wait(10 * MINUTE)
     job.trainer.compute()
     job.train(5)
-    job.starve(job.trainer)
-    assert job.within(30).kind is Kind.DATALOADER_STALL
+    job.trainer.deadlock() if kind is Kind.HANG else job.starve(job.trainer)
+    assert job.within(30).kind is kind
 
 
 @pytest.mark.parametrize("state", ["compute", "sleep"])
@@ -222,7 +247,7 @@ def test_a_child_that_compiles_is_work(job):
 
 def test_a_busy_gpu_is_work_although_the_cpu_is_idle(job):
     job.trainer.deadlock()
-    job.gpus = (gpu(0, 0.98, 600),)
+    job.gpus = (gpu(0, 0.98, 600, 0.4),)
     job.is_quiet_for(20 * MINUTE)
 
 
@@ -239,7 +264,7 @@ def test_a_long_operation_that_looks_idle_gets_minutes_but_not_for_ever(job, inn
     job.trainer.poll((inner, LOOP))
     job.is_quiet_for(4 * MINUTE)
     job.within(2 * MINUTE, WARNING)
-    assert job.within(11 * MINUTE).kind is Kind.HANG
+    assert job.within(26 * MINUTE).kind is Kind.HANG
 
 
 def test_a_client_of_a_container_is_idle_whatever_the_job_does(job):
@@ -266,7 +291,8 @@ def test_after_the_last_step_a_wait_is_borne_but_a_deadlock_is_not():
 def test_busy_at_one_line_is_a_warning_after_a_longer_limit_and_never_critical(job):
     job.trainer.spin(("wait_for_flag (/app/train.py:9)", LOOP))
     job.is_quiet_for(4 * MINUTE)
-    assert "wait_for_flag (train.py:9)" in job.within(2 * MINUTE, WARNING).summary
+    warning = job.within(2 * MINUTE, WARNING)
+    assert "wait_for_flag (train.py:9)" in warning.summary and is_advisory(warning)
     job.wait(HOUR)
     assert job.report.status == "degraded"
 
@@ -328,11 +354,11 @@ def test_without_stacks_an_unfinished_bar_is_no_question():
     job = Job(own_user=False).train(30)
     job.print(f"\rtrain: |{'█' * 100}| [00:30, 1.0it/s] ", end="")
     job.trainer.deadlock()
-    assert job.within(30).kind is Kind.HANG
+    assert job.within(65, WARNING).kind is Kind.HANG
 
 
 def test_a_blocked_terminal_is_no_hang(job):
-    job.trainer.sleep()
+    job.trainer.deadlock()
     job.observe(OutputBlocked(blocked=True))
     job.is_quiet_for(HOUR)
     job.observe(OutputBlocked(blocked=False))
@@ -410,6 +436,15 @@ def test_a_log_that_reached_its_last_step_is_no_hang():
     job = Job(visible=False)
     job.total = 30
     job.train(30).is_quiet_for(HOUR)
+
+
+@pytest.mark.parametrize(("epoch", "severity"), [("Epoch 1/10", Severity.CRITICAL), ("Epoch 1", WARNING)])
+def test_the_last_step_of_an_epoch_is_not_the_end_of_the_job(epoch, severity):
+    job = Job(visible=False)
+    for step in range(1, 41):
+        job.wait(1)
+        job.print(f"{epoch} step {step}/40 loss 1.0")
+    assert job.within(31 * MINUTE, severity).notify is not False
 
 
 @pytest.mark.parametrize("visible", [False, True])
