@@ -56,6 +56,7 @@ spec:
             - {name: SIDECAR_TERMINATION_LOG, value: /dev/termination-log}
             # Leave this out, and the job is never touched.
             - {name: SIDECAR_STOP_ON, value: "nan_loss,dataloader_stall,hang"}
+            - {name: SIDECAR_STOP_AFTER, value: "900"} # a stall pages at once, but has 15 minutes to clear
           ports:
             - {name: sidecar-metrics, containerPort: 9743}
           volumeMounts:

@@ -18,7 +18,10 @@ def train(cluster, submit, lab):
         manifest = cluster.manifest(shape, patch)
         set_variables(container(manifest, "trainer"), {"FATE": fate})
         if fate == "stall":  # the learned limit is minutes long
-            set_variables(container(manifest, watcher_of(manifest)), {"SIDECAR_STALL_AFTER": "8"})
+            set_variables(
+                container(manifest, watcher_of(manifest)),
+                dict.fromkeys(("SIDECAR_STALL_AFTER", "SIDECAR_STOP_AFTER"), "8"),
+            )
         job = submit(manifest)
         prometheus = Scraper(lab, cluster.namespace, job)
         job.until(lambda: (prometheus.last("sidecar_training_step") or 0) >= 30)

@@ -47,6 +47,7 @@ spec:
                   env:
                     # Leave this out, and the job is never touched.
                     - {name: SIDECAR_STOP_ON, value: "nan_loss,dataloader_stall,hang"}
+                    - {name: SIDECAR_STOP_AFTER, value: "900"} # a stall pages at once, but has 15 minutes to clear
                   volumeMounts:
                     - {name: shm, mountPath: /dev/shm}
                   resources:
