@@ -37,7 +37,8 @@ def bundle(packages: Path, folder: Path) -> None:
     programs, libraries = folder / "bin", folder / "lib"
     standard = libraries / VERSION
     shutil.copytree(sysconfig.get_path("stdlib"), standard, ignore=UNUSED)
-    shutil.copytree(packages, folder / "packages", ignore=lambda at, _: ["bin"] if Path(at) == packages else [])
+    # NumPy's own tests would be copied into every Pod.
+    shutil.copytree(packages, folder / "packages", ignore=lambda at, _: ["bin" if Path(at) == packages else "tests"])
     programs.mkdir()
     shutil.copy(PYTHON, programs / "python3")
     shutil.copy(packages / "bin/py-spy", programs)
@@ -58,6 +59,8 @@ def bundle(packages: Path, folder: Path) -> None:
     # Not checked against the sources' times, which a copy changes.
     compileall.compile_dir(folder, quiet=2, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
     subprocess.run([programs / "sidecar", "rules", "--test"], check=True)
+    # Only a flood of output loads NumPy, so libraries that were redirected wrongly would otherwise show only then.
+    subprocess.run([programs / "python3", "-IBc", "import numpy; numpy.arange(9.0).cumsum()"], check=True)
 
 
 def _binaries(folder: Path) -> list[Path]:

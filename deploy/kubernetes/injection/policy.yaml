@@ -90,7 +90,8 @@ spec:
     - name: user
       expression: >-
         variables.labels[?'training-sidecar/user'].orValue(
-          request.userInfo.username.matches('^[\\w.@:+-]+$') && !request.userInfo.username.startsWith('system:')
+          !has(object.metadata.ownerReferences) && request.userInfo.username.matches('^[\\w.@:+-]+$')
+          && !request.userInfo.username.startsWith('system:')
           ? request.userInfo.username : '$(SIDECAR_K8S_NAMESPACE)')
     - name: identity
       expression: >-
