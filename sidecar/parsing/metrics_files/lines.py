@@ -31,8 +31,7 @@ class LineReader(RowReader):
         rest = data.removeprefix(b"\n") if self._after_return else data
         self._after_return = data.endswith(b"\r")
         *lines, self._partial = (self._partial + rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")).split(b"\n")
-        for line in lines:
-            yield from self._line(line, complete=True)
+        yield from self._whole_lines(lines)
         if len(self._partial) > MAX_LINE_BYTES:
             self._partial, self._overlong = b"", True
 
@@ -40,6 +39,10 @@ class LineReader(RowReader):
         line, self._partial = self._partial, b""
         if line or self._overlong:
             yield from self._line(line, complete=False)
+
+    def _whole_lines(self, lines: list[bytes]) -> Iterator[Row]:
+        for line in lines:
+            yield from self._line(line, complete=True)
 
     def _line(self, line: bytes, *, complete: bool) -> Iterable[Row]:
         self._number += 1

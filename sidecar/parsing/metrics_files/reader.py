@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 
 from msgspec import Struct
 
+from sidecar.observations.stretch import Stretch
 from sidecar.parsing.lines.encoding import Utf8Transcoder
 from sidecar.parsing.names import Quantity, meaning_of
 
@@ -45,6 +46,10 @@ class Row(Struct, kw_only=True):
     """The record itself says that it is about validation or testing."""
     series: str = ""
     """Where one file holds several curves, such as a database's runs: which of them."""
+    earlier: Stretch | None = None
+    """The values of uneventful rows of the same kind that came before this one, and were read in bulk."""
+    rows_passed: int = 0
+    """How many rows of any kind went into stretches between the last row and this one."""
 
 
 class UnreadableFile(OSError):

@@ -3,38 +3,59 @@
 from array import array
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sidecar.observations import Reading
+from sidecar.observations.stretch import Stretch
 from sidecar.parsing.metrics_files.reader import Row
 from sidecar.parsing.names import meaning_of, reading_from
 
 MAX_REMEMBERED_ROWS = 50_000
 """Beyond these, rows of a rewritten file are told apart by their position alone."""
 MAX_QUOTED_VALUES = 12
+_NOT_HASHED = 0
+"""A row that was read in bulk is known by its position alone, too."""
 
 
 class RowHistory:
-    """Lightning rewrites its CSV, and each `trainer_state.json` repeats the last: which rows are new?"""
+    """Lightning rewrites its CSV, and each `trainer_state.json` repeats the last: which rows are new?
+
+    A row is new if it differs from the one that stood at its place before, and then so are all after it.
+    """
 
     def __init__(self) -> None:
         self._hashes = array("q")
-        self._known = 0
+        self._known = self._index = 0
 
-    def is_new(self, index: int, row: Row) -> bool:
-        """Whether the row at this index differs from the one seen there before. If so, all after it will too."""
+    def start_again(self) -> None:
+        """The next row is a file's first."""
+        self._index = 0
+
+    def is_new(self, row: Row) -> bool:
+        index = self._index + row.rows_passed
+        self._index = index + 1
         digest = hash((row.step, row.series, *sorted((k, repr(v)) for k, v in row.values.items() if k != "max_steps")))
-        if index < self._known and (index >= len(self._hashes) or self._hashes[index] == digest):
+        if index < self._known and (index >= len(self._hashes) or self._hashes[index] in (digest, _NOT_HASHED)):
             return False
+        if index - row.rows_passed < self._known <= index:
+            row.earlier = _last_of(row.earlier, index - self._known)
         del self._hashes[index:]
         if index < MAX_REMEMBERED_ROWS:
-            self._hashes.append(digest)
+            self._hashes.extend([_NOT_HASHED] * (index - len(self._hashes)) + [digest])
         self._known = index + 1
         return True
 
     def new_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Of a whole file's rows."""
-        return (row for index, row in enumerate(rows) if self.is_new(index, row))
+        self.start_again()
+        return filter(self.is_new, rows)
+
+
+def _last_of(stretch: Stretch | None, count: int) -> Stretch | None:
+    """The end of a stretch whose start was seen before the file was rewritten."""
+    if not (stretch and count):
+        return None
+    return replace(stretch, **{name: column[-count:] for name, column in asdict(stretch).items() if column is not None})
 
 
 class RowInterpreter:
@@ -58,7 +79,9 @@ class RowInterpreter:
             # Among rows with losses, one with only a counter is an evaluation's: MMEngine's holds the epoch as `step`.
             bare = not reading.losses and reading.learning_rate is None and reading.grad_norm is None
             held_out = self.held_out or row.held_out or (bare and self._has_losses)
-            yield replace(reading, training=False) if held_out else reading
+            if held_out:
+                reading = replace(reading, training=False)
+            yield replace(reading, earlier=row.earlier) if row.earlier and reading.training else reading
 
 
 def _quote(row: Row) -> str:

@@ -5,18 +5,24 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from sidecar.parsing.metrics_files.lines import MAX_LINE_BYTES, PHASE_NAMES, LineReader
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row, UnreadableFile
 from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of
 from sidecar.parsing.numbers import read_number
 
+if TYPE_CHECKING:
+    from sidecar.parsing.metrics_files.table_bulk import BulkTable
+
 SEPARATORS = ",;\t|"
 MAX_LINES_PER_ROW = 8
 """A quoted cell may hold line breaks, but a stray quote must not swallow the file."""
 MAX_HEADER_WORDS = 6
 MAX_COLUMNS = 10_000
+MIN_LINES_FOR_BULK = 2000
+"""Fewer are read sooner than NumPy is loaded."""
+MAX_LINES_SINGLY = 200
 MAX_LINES_ABOVE_HEADER = 3
 """In a file whose name does not say that it is a table."""
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"})
@@ -46,6 +52,8 @@ class TableHeader(NamedTuple):
 
 
 class TableReader(LineReader):
+    """Reads a table line by line, whatever was done to it, and long runs of plain rows in bulk."""
+
     title = "a table"
 
     def __init__(self, path: PurePath, header: TableHeader | None = None) -> None:
@@ -53,6 +61,8 @@ class TableReader(LineReader):
         self.header = header
         self._has_rows = False
         self._open_quote: list[tuple[str, int]] = []
+        self._bulk: BulkTable | None = None
+        """Set while the last lines were read in bulk."""
 
     @classmethod
     def has_name(cls, path: str) -> bool:
@@ -97,6 +107,39 @@ class TableReader(LineReader):
         yield from super().finish()
         while self._open_quote:
             yield from self._give_up_on_quote()
+
+    def _whole_lines(self, lines: list[bytes]) -> Iterator[Row]:
+        if len(lines) < MIN_LINES_FOR_BULK:
+            return self._singly(lines)
+        return self._in_bulk(lines)
+
+    def _singly(self, lines: list[bytes]) -> Iterator[Row]:
+        self._bulk = None
+        return super()._whole_lines(lines)
+
+    def _in_bulk(self, lines: list[bytes]) -> Iterator[Row]:
+        """A block with a line that is not plain is halved, until only a few lines round that one are read singly."""
+        if not self._has_rows or len(lines) <= MAX_LINES_SINGLY:
+            yield from self._singly(lines[:MAX_LINES_SINGLY])
+            lines = lines[MAX_LINES_SINGLY:]
+        header = self.header
+        if not (lines and header and self._has_rows) or header.name_and_value or header.phase is not None:
+            yield from self._singly(lines)
+            return
+        from sidecar.parsing.metrics_files.table_bulk import BulkTable
+
+        columns = {column.name: column.position for column in header.columns}
+        self._bulk = self._bulk or BulkTable(header.separator, header.width, columns)
+        if self._open_quote or (kept := self._bulk.kept_lines(lines)) is None:
+            yield from self._in_bulk(lines[: len(lines) // 2])
+            yield from self._in_bulk(lines[len(lines) // 2 :])
+            return
+        lines_before = self._number
+        for position, earlier in kept:
+            passed, self._number = lines_before + position - self._number, lines_before + position
+            for row in self._line(lines[position], complete=True):
+                row.earlier, row.rows_passed = earlier, passed
+                yield row
 
     def _rows(self, text: str, number: int, *, complete: bool) -> Iterator[Row]:
         if not self.header and (width := _width(text)) > MAX_COLUMNS and self.has_name(self.path.name.lower()):
@@ -145,6 +188,8 @@ class TableReader(LineReader):
             wanted = [*wanted, TableColumn(header.name_and_value[1], name)]
         values = {}
         for position, name, whole, essential in wanted:
+            if not cells[position]:
+                continue
             if (value := read_number(cells[position], whole=whole)) is not None:
                 values[name] = value
             elif essential and cells[position].strip().lower() not in _MISSING:

@@ -53,7 +53,6 @@ class MetricsTail:
         self._refusal: UnreadableFile | None = None
         self._tailer: Tailer | None = None
         self._tailed_path = path
-        self._index = 0
         self._has_rows = self._just_changed = False
         self._history = RowHistory()
         self._interpreter = RowInterpreter(self.name)
@@ -147,14 +146,14 @@ class MetricsTail:
     def _start_again(self, *, rotated: bool) -> Iterator[Row]:
         if before := self.reader:
             yield from self._new(before.settle())
-            self.reader, self._index, self._old_bytes = before.successor(), 0, 0
+            self.reader, self._old_bytes = before.successor(), 0
+            self._history.start_again()
             if rotated:  # a rewritten file shows its damage again by itself
                 self.reader.damaged, self.reader.first_damage = before.damaged, before.first_damage
 
     def _new(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            self._index += 1
             self._has_rows = True
             earlier = (row.written_at or math.inf) < self._since or row.values.get("step", math.inf) <= self._after_step
-            if self._history.is_new(self._index - 1, row) and not earlier:
+            if self._history.is_new(row) and not earlier:
                 yield row
