@@ -7,12 +7,13 @@ from pathlib import PurePath
 from typing import Any
 
 from sidecar.parsing.lines.encoding import Utf8Transcoder
-from sidecar.parsing.metrics_files.json_lines import SETTINGS_KEYS, object_in, values_in
+from sidecar.parsing.metrics_files.json_lines import COMMENT_MARKS, SETTINGS_KEYS, object_in, values_in
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader, UnreadableFile, quantities_in
 from sidecar.parsing.names import Quantity, meaning_of
 
 MAX_BYTES = 64 << 20
 MAX_NESTING = 3
+_TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
 # pandas writes a list as an object with the keys "0", "1" and so on.
 _LIST_OF_NUMBERS = re.compile(rb'"([^"\\]{1,80})"\s*:\s*(?:\[|\{\s*"0"\s*:)\s*"?(?:-?\d|NaN|-?Inf|nan|null)')
 
@@ -34,11 +35,12 @@ class HistoryReader(RowReader):
 
     @classmethod
     def match(cls, head: FileHead) -> FormatMatch:
-        if not cls.has_name(head.name) or not head.text.lstrip().startswith(b"{"):
+        lines = [line.strip() for line in head.lines if not line.startswith(COMMENT_MARKS)]
+        if not (cls.has_name(head.name) and lines and lines[0].startswith("{")):
             return FormatMatch.NONE
         # A line of JSON Lines may hold a list too, but then more lines follow it, or it has a step of its own.
-        first = object_in(head.lines[0])
-        if first and (len(head.lines) > 1 or Quantity.STEP in quantities_in(_single_values(first))):
+        first = object_in(lines[0])
+        if first and (len(lines) > 1 or Quantity.STEP in quantities_in(_single_values(first))):
             return FormatMatch.NONE
         return FormatMatch.CONTENT if Quantity.LOSS in quantities_in(_list_names(head)) else FormatMatch.NONE
 
@@ -46,8 +48,10 @@ class HistoryReader(RowReader):
         self._text += self._transcoder.feed(data)
         if len(self._text) > MAX_BYTES:
             raise UnreadableFile(f"it is a history of over {MAX_BYTES >> 20} MB; save it as CSV or JSON Lines")
-        if not self._done and self._text[-256:].rstrip().endswith(b"}"):
-            record = object_in(self._text.decode(errors="replace"))
+        if not self._done and self._text[-256:].rstrip(b" \t\r\n`").endswith(b"}"):
+            lines = self._text.decode(errors="replace").splitlines()
+            text = "\n".join(line for line in lines if not line.startswith(COMMENT_MARKS))
+            record = object_in(text) or object_in(_TRAILING_COMMA.sub("", text))
             self._done = record is not None
             yield from _rows(record or {})
 

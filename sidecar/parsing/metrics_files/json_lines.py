@@ -12,6 +12,7 @@ from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of, words_
 from sidecar.parsing.numbers import read_number
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+COMMENT_MARKS = ("//", "#", "```")
 MAX_NESTING = 8
 MAX_NAMED_NESTING = 2
 """A value that lies deeper is not named by its whole path."""
@@ -52,7 +53,7 @@ class JsonLinesReader(LineReader):
 
     def _rows(self, text: str, number: int, *, complete: bool) -> Iterable[Row]:
         text = text.strip().rstrip(",")
-        if not text or text.startswith(("//", "#", "```")):
+        if not text or text.startswith(COMMENT_MARKS):
             return ()
         record = object_in(text) or object_in(text.replace(",}", "}"))
         if record is None:

@@ -5,16 +5,23 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from sidecar.parsing.lines.encoding import Utf8Transcoder
-from sidecar.parsing.metrics_files.json_lines import JSON_SUFFIXES, object_in, row_from
+from sidecar.parsing.metrics_files.json_lines import JSON_SUFFIXES, MAX_NESTING, object_in, row_from
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader
 
 TRAINER_STATE = "trainer_state.json"
 MAX_ENTRY_BYTES = 1 << 18
 _HISTORY_START = re.compile(rb'"log_history"\s{0,99}:\s{0,99}\[|\A\s{0,99}\[')
 _TEXT = rb'[^{}"]++|"(?:[^"\\\n]|\\.)*+"'
-_ENTRY = re.compile(rb"\{(?:%b|\{(?:%b|\{(?:%b)*+\})*+\})*+\}" % (_TEXT, _TEXT, _TEXT))
 _BETWEEN_ENTRIES = re.compile(rb"[\s,]*+")
 _MAX_STEPS = re.compile(rb'"max_steps"\s*:\s*(\d{1,15})\D')
+
+
+def _object_pattern(depth: int) -> bytes:
+    """Matches a JSON object that holds objects down to this depth."""
+    return rb"\{(?:%b)*+\}" % (_TEXT + b"|" + _object_pattern(depth - 1) if depth else _TEXT)
+
+
+_ENTRY = re.compile(_object_pattern(MAX_NESTING))
 
 
 class TrainerStateReader(RowReader):

@@ -32,3 +32,8 @@ def test_a_list_of_another_length_is_a_series_of_its_own():
 @pytest.mark.parametrize("count", [1, 2])
 def test_json_lines_with_lists_in_them_are_no_history(count):
     assert values("log.json", '{"step": 1, "loss": [0.5]}\n' * count) == [{"step": 1, "loss": 0.5}] * count
+
+
+@pytest.mark.parametrize("form", ["```json\n%s}\n```\n", "// run 4\n%s}", "%s,\n}"])
+def test_a_history_that_was_pasted_or_edited_reads_the_same(form):
+    assert values("history.json", form % '{"loss": [0.5, 0.25], "val_loss": [0.7, 0.6]') == ROWS

@@ -36,3 +36,4 @@ def test_deep_values_keep_only_the_parents_that_change_their_meaning():
     assert values("result.json", json.dumps(record)) == [
         {"training_iteration": 3, "total_loss": 0.5, "total_loss#2": 0.5, "evaluation/loss": 2}
     ]
+    assert values("result.json", json.dumps([record], indent=2)) == values("result.json", json.dumps(record))
