@@ -125,6 +125,10 @@ def test_the_writer_never_waits_and_no_row_is_lost(database, lab, journal):
     assert writer.returncode == 0 and followed.end().steps == list(range(1, 1001)) and not followed.spots
 
 
+def test_a_database_is_known_under_any_name(written, tmp_path):
+    assert report(shutil.copy(written / "mlflow.db", tmp_path / "runs #1?.sqlite")).root_cause.step == 30
+
+
 def test_a_database_that_is_cleaned_is_followed_on(database):
     followed = follow(database).poll()
     log_losses(database, 1, 2)

@@ -11,15 +11,13 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader, UnreadableFile
+from sidecar.parsing.metrics_files.reader import SQLITE_SIGNATURE, FileHead, FormatMatch, Row, RowReader, UnreadableFile
 from sidecar.parsing.metrics_files.records import Scalar, ScalarRows
 
 ROWS_PER_QUERY = 5000
 ATTEMPTS, SECONDS_BETWEEN_ATTEMPTS = 10, 0.01
 MAX_REMEMBERED_METRICS = 4096
-_SIGNATURE = b"SQLite format 3\0"
-# Names in MLflow's schema, for a database that is called something else.
-_SCHEMA_MARKS = (b"run_uuid", b"experiments_lifecycle_stage")
+_MLFLOW_TABLE = "SELECT name FROM sqlite_master WHERE name = 'metrics' AND sql LIKE '%run_uuid%'"
 _NEW_VALUES = """
     SELECT rowid, timestamp, run_uuid, key, value, is_nan, step FROM metrics
     WHERE rowid >= ? AND run_uuid NOT IN (SELECT run_uuid FROM runs WHERE lifecycle_stage = 'deleted')
@@ -50,8 +48,13 @@ class MlflowDatabaseReader(RowReader):
 
     @classmethod
     def match(cls, head: FileHead) -> FormatMatch:
-        is_mlflow = "mlflow" in head.name or any(mark in head.data for mark in _SCHEMA_MARKS)
-        return FormatMatch.SIGNATURE if head.data.startswith(_SIGNATURE) and is_mlflow else FormatMatch.NONE
+        if not head.data.startswith(SQLITE_SIGNATURE):
+            return FormatMatch.NONE
+        # The schema may lie anywhere in the file, so under another name only a query can tell.
+        with contextlib.suppress(UnreadableFile):
+            if "mlflow" in head.name or cls(head.path)._select(_MLFLOW_TABLE):
+                return FormatMatch.SIGNATURE
+        return FormatMatch.NONE
 
     def records_training(self, head: FileHead) -> bool:
         return True

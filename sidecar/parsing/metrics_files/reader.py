@@ -17,6 +17,7 @@ from sidecar.parsing.names import Quantity, meaning_of
 HEAD_BYTES = 1 << 16
 SAMPLE_ROWS = 50
 MAX_CONTROL_SHARE = 0.05
+SQLITE_SIGNATURE = b"SQLite format 3\0"
 
 _CHECKPOINT = "a checkpoint or other binary data"
 _SPREADSHEET = "a spreadsheet (save it as CSV)"
@@ -24,7 +25,7 @@ _SIGNATURES = {
     rb"PK\x03\x04(?s:.{0,2000})(?:\[Content_Types\]|xl/|spreadsheet)|\xd0\xcf\x11\xe0": _SPREADSHEET,
     rb"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
-    rb"SQLite format": "a database without MLflow's tables",
+    SQLITE_SIGNATURE: "a database without MLflow's tables",
     rb"%PDF-": "a PDF document",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|(?s:.{257})ustar[\0 ]": "an archive (unpack it first)",
     rb'\x80[\x02-\x05]|\x89HDF|\x93NUMPY|GGUF[\0-\x09]|PAR1\x15|\x7fELF|(?s:.{4})\0{4}\{"': _CHECKPOINT,

@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from sidecar.parsing.metrics_files.reader import HEAD_BYTES, FileHead
+from sidecar.parsing.metrics_files.reader import HEAD_BYTES, SQLITE_SIGNATURE, FileHead
 from sidecar.parsing.metrics_files.registry import has_metrics_name, reader_for
 from sidecar.sources.files.finding import CpuBudget, FolderWatch
 from sidecar.sources.files.metrics_tail import MetricsTail
@@ -35,7 +35,8 @@ def records_training(path: str) -> bool | None:
     reader = reader_for(head)
     if reader and reader.records_training(head):
         return True
-    return False if len(head.data) == HEAD_BYTES else None
+    # A database gains its tables one by one.
+    return False if len(head.data) == HEAD_BYTES and not head.data.startswith(SQLITE_SIGNATURE) else None
 
 
 class _Candidate:
