@@ -101,7 +101,8 @@ class BulkTable:
 
 def _kinds(filled: NDArray[np.bool_]) -> list[tuple[NDArray[np.bool_], NDArray[np.intp]]] | None:
     """For each kind of row, which of its cells are filled and where its rows are. None if there are too many kinds."""
-    kinds, left = [], np.arange(len(filled))
+    kinds: list[tuple[NDArray[np.bool_], NDArray[np.intp]]] = []
+    left = np.arange(len(filled))
     while len(left):
         if len(kinds) == MAX_ROW_KINDS:
             return None
