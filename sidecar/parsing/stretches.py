@@ -1,14 +1,11 @@
 """Tests columns of readings in bulk, to find the few at which something happens. The others form stretches."""
 
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from sidecar.observations import Reading
-from sidecar.observations.stretch import Column, Stretch
+from sidecar.observations.stretch import Column
 
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -61,24 +58,6 @@ class StretchFinder:
             if columns.loss is not None:
                 self._mark(events, self._leaps(columns.loss), ROWS_AFTER_A_LEAP)
         return events
-
-    def condense(self, columns: Columns, reading_at: Callable[[int], Reading]) -> Iterator[Reading]:
-        """For a table: the readings of the events and their neighbours, each with the stretch before it."""
-        if not columns.rows:
-            return
-        events = self.events(columns)
-        single = events | np.append(events[1:], True)
-        single[0] = True
-        values = columns.step, columns.epoch, columns.loss, columns.grad_norm, columns.learning_rate
-        done = 0
-        for row in np.flatnonzero(single).tolist():
-            reading = reading_at(row)
-            if row > done:
-                steps, epochs, losses, norms, rates = (None if each is None else each[done:row] for each in values)
-                stretch = Stretch(steps=steps, epochs=epochs, losses=losses, grad_norms=norms, learning_rates=rates)
-                reading = replace(reading, earlier=stretch)
-            done = row + 1
-            yield reading
 
     def _take_owed(self) -> int:
         owed, self._events_owed = self._events_owed, 0

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from sidecar.observations.stretch import Column, Stretch
-from sidecar.parsing.names import reading_from
+from sidecar.parsing.names import MAX_COUNTER, reading_from
 from sidecar.parsing.stretches import Columns, StretchFinder
 
 MAX_ROW_KINDS = 16
@@ -77,7 +77,7 @@ class BulkTable:
             return None
 
     def _columns(self, filled: NDArray[np.bool_], values: NDArray[np.float64]) -> Columns | None:
-        """None for a kind of row that is not about training."""
+        """None for a kind of row that is not about training, or whose counters are not all plain counts."""
         # Given each column's number as its value, the reading says which column is the step, which the loss, and so on.
         numbers = {name: float(index + 1) for index, name in enumerate(self._names) if filled[index]}
         roles = reading_from(numbers, source="")
@@ -87,6 +87,11 @@ class BulkTable:
         def column(number: float | None) -> "Column | None":
             return None if number is None else values[:, int(number) - 1]
 
+        for counter in column(roles.step), column(roles.epoch), column(roles.total_steps):
+            if counter is not None and not 0 <= counter.min() <= counter.max() < MAX_COUNTER:
+                return None
+        if (steps := column(roles.step)) is not None and np.any(steps % 1):  # `1.500` may be 1500
+            return None
         return Columns(
             rows=len(values),
             step=column(roles.step),
@@ -120,11 +125,11 @@ def _kept(rows: NDArray[np.intp], columns: Columns | None, event_rows: NDArray[n
     for index in kept.tolist():
         stretch = None
         if columns and index > done:
-            steps, losses, norms, rates = (
+            steps, epochs, losses, norms, rates = (
                 None if column is None else column[done:index]
-                for column in (columns.step, columns.loss, columns.grad_norm, columns.learning_rate)
+                for column in (columns.step, columns.epoch, columns.loss, columns.grad_norm, columns.learning_rate)
             )
-            stretch = Stretch(steps=steps, losses=losses, grad_norms=norms, learning_rates=rates)
+            stretch = Stretch(steps=steps, epochs=epochs, losses=losses, grad_norms=norms, learning_rates=rates)
         lines.append(KeptLine(int(rows[index]), stretch))
         done = index + 1
     return lines

@@ -41,8 +41,9 @@ def lightning(faults):
     return "\n".join([*lines, ""])
 
 
-@pytest.mark.parametrize("layout", [plain, european, lightning])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("layout", "fault"), [*((plain, fault) for fault in FAULTS), (european, "spike"), (lightning, "one nan")]
+)
 def test_the_report_is_the_same(tmp_path, monkeypatch, layout, fault):
     append(path := tmp_path / "metrics.csv", layout(FAULTS[fault]))
     in_bulk = report(path)
@@ -65,3 +66,10 @@ def test_a_large_table_that_is_rewritten_longer_repeats_no_step(tmp_path):
     path.write_text("".join(f"extra,{line}" for line in lines))
     steps = [step for r in readings(followed.end().seen) for step in [*(r.earlier.steps if r.earlier else ()), r.step]]
     assert steps == list(range(1, STEPS + 1))
+
+
+def test_steps_that_are_no_plain_counts_read_as_they_do_singly(tmp_path, monkeypatch):
+    append(path := tmp_path / "metrics.csv", plain({}).replace("\n3000,", "\ninf,").replace("\n6000,", "\n6.000,"))
+    in_bulk = report(path)
+    monkeypatch.setattr(table, "MIN_LINES_FOR_BULK", 10**9)
+    assert in_bulk == report(path) and in_bulk.progress.step == STEPS

@@ -3,18 +3,15 @@ import random
 from itertools import pairwise
 from unittest import mock
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.model import Kind
-from sidecar.observations import Reading
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.progress import reader
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.reader import ProgressReader
-from sidecar.parsing.stretches import Columns, StretchFinder
 from sidecar.rules.packs import load_rules
 from sidecar.rules.schema import ProgressFormat
 from tests.live import FIXTURES
@@ -114,16 +111,6 @@ def test_losses_whose_names_differ_only_in_digits_are_different_curves():
 def test_a_users_format_has_each_of_its_lines_read():
     formats = ProgressFormats(RULES, [ProgressFormat(id="own", pattern=r"^@(?P<step>\d+) J=(?P<loss>\S+)$")])
     assert [r.step for r in read("".join(f"@{n} J=1.5\nhello\n" for n in range(500)), formats)] == list(range(500))
-
-
-def test_a_tables_columns_are_condensed_like_a_log():
-    losses = np.full(5000, 0.5)
-    losses[3000] = math.nan
-    columns = Columns(5000, step=np.arange(5000.0), loss=losses)
-    found = list(StretchFinder().condense(columns, lambda n: Reading(source="", step=n, losses={"loss": losses[n]})))
-    assert {2999, 3000, 3001, 4999} <= {reading.step for reading in found}
-    assert len(found) < 300
-    assert all_values(found, "steps", lambda r: r.step) == list(range(5000))
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("recorded/*-n[ao]n*.log")), ids=lambda path: path.name)
