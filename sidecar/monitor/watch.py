@@ -156,7 +156,7 @@ class FrameTranslator:
 
     def _carry_on_with(self, trainer: int) -> None:
         self._monitor.remark(
-            f"The command has ended, but left pid {trainer} running. That is still watched: sidecar report "
+            f"warning: the command has ended, but left pid {trainer} running. That is still watched: sidecar report "
             f"{self._plan.run_id}"
         )
         self._monitor.write_report_so_far()

@@ -110,7 +110,7 @@ def test_a_restarted_monitor_carries_on_and_does_not_announce_again(lab):
         watched = lab.watch(stepping(3, source), "--webhook", receiver.url, stderr=subprocess.PIPE, text=True)
         until(receiver.bodies)
         port = int(watched.address.partition(":")[2])
-        children = psutil.Process(watched.process.pid).children()
+        children = psutil.Process(watched.process.pid).children(recursive=True)
         (monitor,) = [child for child in children if any(c.laddr.port == port for c in child.net_connections())]
         monitor.kill()
         until(lambda: "monitor_restarted" in str(watched.status()["blind_spots"]))

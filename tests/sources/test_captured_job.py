@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from sidecar.observations import JobExit, LogGap
@@ -70,9 +71,10 @@ def test_a_kill_of_the_whole_container_is_memory_unless_the_job_was_told_to_end(
     if told_to_end:
         wrapper.terminate()
         until(lambda: (found := read_state(shared)) and found[0].signal)
-    pid = read_state(shared)[0].pid
-    wrapper.kill()
-    os.kill(pid, signal.SIGKILL)
+    container = psutil.Process(wrapper.pid)
+    wrapper.send_signal(signal.SIGSTOP)  # or it would replace the first to die
+    for process in [*reversed(container.children()), container]:
+        process.kill()
     assert outcome(sidecar) == (137, kind)
 
 
