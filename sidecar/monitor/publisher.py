@@ -65,7 +65,8 @@ class Publisher:
         self._server = self._discovery = None
         if settings.listen != "off":
             self._server = Server(settings.listen, settings.expose_status, history, first)
-            if self._server.url and (settings.listen is None or settings.listen.endswith(":0")):
+            is_news = settings.listen.endswith(":0") if settings.listen else not restarted
+            if self._server.url and is_news:
                 self.remark(f"watching {plan.name}; status and metrics at {self._server.url}")
             if settings.discovery_dir:
                 self._discovery = DiscoveryEntry(Path(settings.discovery_dir), self._server)

@@ -20,6 +20,8 @@ from sidecar.relay.streams import FollowedFile, RelayedStream, Stream
 NAME, STANDBY_NAME = "output-copier", "output-standby"
 MAX_FAILURES = 3
 IDLE_TICK_SECONDS, CLOSING_TICK_SECONDS = 1.0, 0.05
+# A tick that is nearly due is done while we are awake anyway. While closing, that is after every event.
+EARLY_TICK_SECONDS = 0.2
 # For a `tee` of the job's own to pass on its last lines. Orphaned workers may hold the pipe for ever.
 STRAGGLER_SECONDS = 0.25
 # A job that ends this soon after a signal was told to end, and nobody wants to wait for a reader that has stopped.
@@ -99,37 +101,44 @@ class Copier:
             self._streams.append(self._stream_for(channel))
         self._held = [*self._streams]
         """The streams whose destination we have not let go of."""
-        self._closed_channels = [channel.is_held for channel in relay.channels].count(False)
+        self._closed: list[Stream] = []
+        """Those whose channel the wrapper and the standby know to be closed."""
         self._tick_at = 0.0
         self._ended_at = self._wrapper_gone_at = math.inf
         self._signalled_at = -math.inf
         self._returncode: int | None = None
-        self._has_marked_the_end = self._has_told_the_end = self._is_blocked = False
+        self._has_marked_the_end = self._has_told_the_end = self._is_blocked = self._is_over = False
         self._has_told_of_the_wrapper = self._state.wrapper_is_gone
         self._reported_errors = {0, errno.EPIPE, errno.ECONNRESET}
 
     def run(self) -> None:
-        streams, listener = self._streams, self._listener
-        while True:
-            now = time.monotonic()
-            for stream in streams:
-                if now >= stream.due_at:
-                    stream.tick(now)
-            if now >= listener.due_at:
-                listener.tick(now)
-            if now >= self._tick_at or self._ended_at < math.inf or self._has_a_newly_closed_channel():
-                self._tick(now)
-                if self._state.wrapper_may_exit and listener.finished and not any(s.is_needed() for s in streams):
-                    break
-            waits = [wait for stream in streams for wait in stream.waits()] + listener.waits()
-            if self._link is not None:
-                waits.append((self._link, select.POLLIN, self._read_link))
-            # Last, because a child's death closes descriptors that are listed before.
-            waits.append((self._children.read_end, select.POLLIN, self._reap))
-            due_at = min(self._tick_at, listener.due_at, *[stream.due_at for stream in streams])
-            for action in linux.ready(waits, due_at - now):
-                action()
+        while not self._is_over:
+            self._serve()
         self._end_standby()
+
+    def _serve(self) -> None:
+        """Waits once. This runs for each line that the job prints, so it does as little as it can."""
+        listener, waits, due_at = self._listener, [], min(self._tick_at, self._listener.due_at)
+        for stream in self._streams:
+            waits += stream.waits()
+            due_at = min(due_at, stream.due_at)
+        waits += listener.waits()
+        if self._link is not None:
+            waits.append((self._link, select.POLLIN, self._read_link))
+        # Last, because a child's death closes descriptors that are listed before.
+        waits.append((self._children.read_end, select.POLLIN, self._reap))
+        for action in linux.ready(waits, due_at - time.monotonic()):
+            action()
+        now = time.monotonic()
+        if now >= listener.due_at:
+            listener.tick(now)
+        for stream in self._streams:
+            if now >= stream.due_at:
+                stream.tick(now)
+            if stream.closed_at != math.inf and stream not in self._closed:
+                self._tick_at = 0.0
+        if now >= self._tick_at - EARLY_TICK_SECONDS:
+            self._tick(now)
 
     def _stream_for(self, channel: Channel) -> Stream:
         if channel.stage:
@@ -141,9 +150,6 @@ class Copier:
         for stream in self._streams:
             if stream.channel.kind is not Message.STDOUT:
                 stream.notify(notice)
-
-    def _has_a_newly_closed_channel(self) -> bool:
-        return [stream.channel.is_held for stream in self._streams].count(False) > self._closed_channels
 
     def _tick(self, now: float) -> None:
         self._report_lost_output()
@@ -160,6 +166,8 @@ class Copier:
         self._let_go(now)
         may_be_over = self._ended_at < math.inf or (self._state.wrapper_is_gone and not self._has_told_of_the_wrapper)
         is_closing = may_be_over and not self._state.wrapper_may_exit
+        is_needed = not self._listener.finished or any(s.is_needed() or not s.is_delivered() for s in self._streams)
+        self._is_over = self._state.wrapper_may_exit and not is_needed
         self._tick_at = now + (CLOSING_TICK_SECONDS if is_closing else IDLE_TICK_SECONDS)
 
     def _look_for_the_end(self, now: float) -> None:
@@ -194,9 +202,9 @@ class Copier:
 
     def _let_go(self, now: float) -> None:
         """Whoever reads the user's streams must see them end when they would have without us."""
-        needs_new_standby = self._has_a_newly_closed_channel()
-        if needs_new_standby:
-            self._closed_channels = [stream.channel.is_held for stream in self._streams].count(False)
+        closed = [stream for stream in self._streams if stream.closed_at != math.inf]
+        if needs_new_standby := closed != self._closed:
+            self._closed = closed
             self._wake_wrapper()
         for stream in [stream for stream in self._held if self._may_release(stream, now)]:
             self._held.remove(stream)

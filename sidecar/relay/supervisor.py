@@ -268,7 +268,7 @@ class MonitorProcess:
         self.pid = os.posix_spawn(
             sys.executable,
             [sys.executable, *_interpreter_flags(), "-c", _BOOTSTRAP, MODULE, *sys.path],
-            {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")},
+            _monitor_environment(),
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, STDIN, os.devnull, os.O_RDWR, 0),
                 (os.POSIX_SPAWN_DUP2, STDIN, STDOUT),
@@ -310,6 +310,12 @@ class MonitorProcess:
         for end in (self.socket, self._its_socket, self.errors, self._its_errors):
             end.close()
         return unread
+
+
+def _monitor_environment() -> dict[str, str]:
+    """Python's settings are the job's. An arena for each thread would use up a `ulimit -v`, at 64 MB each."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    return kept | {"MALLOC_ARENA_MAX": "1"}
 
 
 def _interpreter_flags() -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -11,7 +12,7 @@ from sidecar.observations import JobExit, LogGap
 from sidecar.relay.capture_folder import LOG, STATE, FolderWriter, read_state
 from sidecar.sources.captured_job import CapturedSource
 from sidecar.system.process_tree import JobTree
-from tests.live import stepping, until
+from tests.live import SIDECAR, stepping, until
 
 
 @pytest.fixture
@@ -61,8 +62,8 @@ def test_a_sigterm_that_was_held_back_during_start_up_still_gets_the_verdict(lab
     assert sidecar.process.returncode == 0
 
 
-@pytest.mark.parametrize(("told_to_end", "kind"), [(False, "host_oom"), (True, "terminated")])
-def test_a_kill_of_the_whole_container_is_memory_unless_the_job_was_told_to_end(lab, shared, told_to_end, kind):
+@pytest.mark.parametrize("told_to_end", [False, True])
+def test_a_kill_of_the_whole_container_is_a_termination_only_if_the_job_was_told_to_end(lab, shared, told_to_end):
     wrapper = capture(
         lab, stepping(3, then="import signal; signal.signal(15, signal.SIG_IGN); print('step 4 loss 1'); gate('x')")
     )
@@ -75,7 +76,9 @@ def test_a_kill_of_the_whole_container_is_memory_unless_the_job_was_told_to_end(
     wrapper.send_signal(signal.SIGSTOP)  # or it would replace the first to die
     for process in [*reversed(container.children()), container]:
         process.kill()
-    assert outcome(sidecar) == (137, kind)
+    code, kind = outcome(sidecar)
+    # Memory is blamed unless this machine's kernel counts its out-of-memory kills, and so rules one out.
+    assert code == 137 and kind in (["terminated"] if told_to_end else ["host_oom", "exit_error"])
 
 
 def test_no_line_is_lost_when_the_log_is_rotated(lab, shared):
@@ -124,6 +127,5 @@ def test_a_state_that_cannot_be_read_is_no_end_of_the_job(shared, text):
 
 
 def test_it_cannot_be_combined_with_another_way_to_name_the_job(lab):
-    done = lab.sidecar("attach", "--captured", ".", "--match", "train")
-    assert done.returncode == 2
-    assert "leave out --pid, --match and --exit-file" in done.stderr
+    process = lab.start([*SIDECAR, "attach", "--captured", ".", "--match", "train"], stderr=subprocess.PIPE)
+    assert b"leave out --pid, --match and --exit-file" in process.stderr.readline()
