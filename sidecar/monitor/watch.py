@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import logging
 import os
 import signal
 import socket
@@ -37,6 +38,8 @@ THREAD_STACK_BYTES = 8 << 20
 LAST_OUTPUT_SECONDS = 1.2
 """For the copier's last batch of a trainer whose end it cannot see."""
 
+log = logging.getLogger(__name__)
+
 _STREAMS = {Message.STDOUT: "stdout", Message.STDERR: "stderr", Message.MERGED: "output"}
 _IMPATIENT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -68,7 +71,7 @@ def main(fd: int) -> NoReturn:
     start = json.loads(next(frames)[1])
     plan = Plan.from_text(start["config"])
     settings, since, restarted = plan.settings, start["started_at"], start["restarts"] > 0
-    tree = JobTree(start["pid"])
+    tree = JobTree(start["trainer_pid"] or start["pid"])
     monitor = Monitor(plan, tree, since, lambda text: link.send(Message.NOTICE, text), restarted=restarted)
     threading.Thread(target=FrameTranslator(link, monitor, tree, plan, start).run, args=[frames], daemon=True).start()
 
@@ -93,6 +96,8 @@ class FrameTranslator:
         self._link, self._monitor, self._plan, self._job_pid = link, monitor, plan, start["pid"]
         started_after_boot = (start["started_tick"] or 0) / os.sysconf("SC_CLK_TCK")
         self._left_running = LeftRunning(tree, monitor.engine.job, start["wrapper_pid"], started_after_boot)
+        self._known_trainer: int = start["trainer_pid"]
+        """Found by an earlier monitor, after the first process had ended."""
         self._blind_spots: list[BlindSpot] = []
         self._first_has_ended = self._job_has_ended = False
 
@@ -126,6 +131,7 @@ class FrameTranslator:
                 self._admit("output_shared", f"{text} Redirect with >> to share a file.")
                 self._monitor.remark(f"warning: {text}")
             case Message.WRAPPER_KILLED:
+                log.info("The wrapper was killed, so the job's exit status will not be known")
                 self._monitor.remark(
                     f"warning: `sidecar watch` (pid {int(payload)}) was killed. The job (pid {self._job_pid}) runs on "
                     f"and is still watched. To stop it: kill {self._job_pid}"
@@ -141,8 +147,10 @@ class FrameTranslator:
     def _await_the_end(self, returncode: int | None, cpu_seconds: float) -> None:
         """The job's first process has ended. Unless it failed, it may have been only a launcher."""
         try:
-            may_go_on = not returncode and not self._monitor.stopper.busy
-            if may_go_on and (trainer := self._left_running.find_trainer(cpu_seconds)):
+            trainer = self._known_trainer
+            if not (trainer or returncode or self._monitor.stopper.busy):
+                trainer = self._left_running.find_trainer(cpu_seconds) or 0
+            if trainer:
                 self._carry_on_with(trainer)
                 self._left_running.wait(self._monitor.hurry.is_set)
                 time.sleep(LAST_OUTPUT_SECONDS)
@@ -155,9 +163,10 @@ class FrameTranslator:
             self._monitor.deliver(JobExit(code=None) if returncode is None else JobExit.from_returncode(returncode))
 
     def _carry_on_with(self, trainer: int) -> None:
+        log.info("The first process has ended, and the job goes on in pid %d", trainer)
         self._monitor.remark(
             f"warning: the command has ended, but left pid {trainer} running. That is still watched: sidecar report "
             f"{self._plan.run_id}"
         )
         self._monitor.write_report_so_far()
-        self._link.send(Message.CARRY_ON)
+        self._link.send(Message.CARRY_ON, str(trainer))

@@ -38,6 +38,7 @@ class RelayState(ctypes.Structure):
         ("returncode", ctypes.c_int),
         ("cpu_seconds", ctypes.c_double),  # of the job's first process, and of all that it waited for
         ("has_orphans", ctypes.c_bool),  # the first process left others running
+        ("trainer_pid", ctypes.c_int),  # from the monitor, if one of those is the job now
         ("stop_status", ctypes.c_int),  # from the monitor, after --stop-on
         ("wrapper_may_exit", ctypes.c_bool),
         ("wrapper_is_gone", ctypes.c_bool),

@@ -58,6 +58,8 @@ class Relay:
 def run_copier(relay: Relay, link: int | None) -> None:
     """`link` leads to the wrapper. In its own process group, the copier outlives a SIGKILL of the job's."""
     os.setpgrp()
+    if link is not None:
+        relay.state.copier_failures -= 1
     relay.let_go_of_closed_channels()
     try:
         Copier(relay, link).run()
@@ -107,7 +109,8 @@ class Copier:
         self._ended_at = self._wrapper_gone_at = math.inf
         self._signalled_at = -math.inf
         self._returncode: int | None = None
-        self._has_marked_the_end = self._has_told_the_end = self._is_blocked = self._is_over = False
+        self._has_marked_the_end = self._has_told_the_end = self._has_concluded = False
+        self._is_blocked = self._is_over = False
         self._has_told_of_the_wrapper = self._state.wrapper_is_gone
         self._reported_errors = {0, errno.EPIPE, errno.ECONNRESET}
 
@@ -159,16 +162,18 @@ class Copier:
             self._listener.tell(Message.BLOCKED, int(is_blocked))
         if self._ended_at == math.inf:
             self._look_for_the_end(now)
-        if self._ended_at < math.inf and not self._state.wrapper_may_exit:
+        if self._ended_at < math.inf and not self._has_concluded:
             self._conclude(now)
         if self._listener.finished:
             self._state.listener_has_finished = True
         self._let_go(now)
         may_be_over = self._ended_at < math.inf or (self._state.wrapper_is_gone and not self._has_told_of_the_wrapper)
-        is_closing = may_be_over and not self._state.wrapper_may_exit
-        is_needed = not self._listener.finished or any(s.is_needed() or not s.is_delivered() for s in self._streams)
-        self._is_over = self._state.wrapper_may_exit and not is_needed
+        is_closing = may_be_over and not self._has_concluded
+        self._is_over = self._has_concluded and not self._is_needed()
         self._tick_at = now + (CLOSING_TICK_SECONDS if is_closing else IDLE_TICK_SECONDS)
+
+    def _is_needed(self) -> bool:
+        return not self._listener.finished or any(s.is_needed() or not s.is_delivered() for s in self._streams)
 
     def _look_for_the_end(self, now: float) -> None:
         relay = self._relay
@@ -197,7 +202,7 @@ class Copier:
         if self._has_told_the_end and (self._listener.finished or self._listener.carries_on):
             was_told_to_end = self._ended_at - self._signalled_at < ENDED_BY_SIGNAL_WITHIN_SECONDS
             if all(stream.is_delivered() or (was_told_to_end and stream.is_blocked(now)) for stream in streams):
-                self._state.wrapper_may_exit = True
+                self._state.wrapper_may_exit = self._has_concluded = True
                 self._wake_wrapper()
 
     def _let_go(self, now: float) -> None:
@@ -212,7 +217,7 @@ class Copier:
             needs_new_standby = True
         if needs_new_standby:
             self._end_standby()
-        if self._link is None and any(stream.is_needed() for stream in self._streams):
+        if self._link is None and self._is_needed():
             with contextlib.suppress(OSError):
                 self._standby, self._link = linux.fork(
                     [STANDBY_NAME], self._relay.descriptors(), lambda link: _stand_by(self._relay, link)

@@ -14,7 +14,7 @@ from sidecar.relay.linux import STDERR
 
 CANNOT_RUN, NOT_FOUND, BY_SIGNAL = 126, 127, 128
 PIPES_VARIABLE = b"TRAINING_SIDECAR_PIPES"
-"""The pipes that stand in for files."""
+"""The pipes that stand in for files. Even when empty, it tells hook/training_sidecar.pth that the job is watched."""
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 
@@ -41,7 +41,7 @@ def add_python_settings(variables: dict[bytes, bytes], outputs: Mapping[int, int
     for users, ours in outputs.items():
         if stat.S_ISREG(os.fstat(users).st_mode) or _identity(users) in listed:
             listed.append(_identity(ours))
-            variables[PIPES_VARIABLE] = b" ".join(dict.fromkeys(listed))
+    variables[PIPES_VARIABLE] = b" ".join(dict.fromkeys(listed))
 
 
 def _identity(fd: int) -> bytes:

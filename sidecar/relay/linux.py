@@ -143,7 +143,7 @@ def receive(link: int) -> bytes:
 def set_title(words: list[str]) -> None:
     """Overwrites this process's name and arguments, as far as the old ones leave room."""
     _libc.prctl(_PR_SET_NAME, os.fsencode(words[0]), 0, 0, 0)
-    start, end = map(int, stat_fields(os.getpid())[45:47])
+    start, end = map(int, stat_fields("self")[45:47])
     if end > start:
         title = os.fsencode("\0".join(words))[: end - start - 1]
         ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
@@ -154,7 +154,7 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int | str) -> list[bytes]:
     """/proc/PID/stat from the state on: the parent is at 1, the thread count at 17, the start time at 19."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()

@@ -1,4 +1,4 @@
-"""The frames that pass between the relay and the monitor, over one socket pair."""
+"""The frames that pass between the copier and the monitor, over one socket pair."""
 
 import struct
 from enum import IntEnum
@@ -7,10 +7,10 @@ HEADER = struct.Struct("!BI")
 
 
 class Message(IntEnum):
-    # From the relay. Numbers are decimal text.
+    # From the copier. Numbers are decimal text.
     START = 1
     """Always first. JSON: {"config": as given to the relay, "pid", "wrapper_pid", "started_at", "started_tick",
-    "restarts": monitors before}."""
+    "restarts": monitors before, "trainer_pid": as sent with CARRY_ON, else 0}."""
     STDOUT = 2
     STDERR = 3
     MERGED = 4
@@ -39,7 +39,7 @@ class Message(IntEnum):
     """Exit with this code instead of as the job did."""
     DONE = 23
     CARRY_ON = 24
-    """After EXIT: a trainer was left running, so the wrapper may exit now, and DONE comes when the trainer ends."""
+    """After EXIT: this pid, a trainer, was left running. The wrapper may exit, and DONE comes at the trainer's end."""
 
 
 def frame(message: Message, payload: bytes | bytearray = b"") -> bytes:

@@ -180,7 +180,8 @@ class Supervisor(Listener):
         except OSError as error:
             self._plan_restart(str(error))
             return
-        start = json.dumps({**self._start_fields, "restarts": self._state.monitors_started})
+        news = {"restarts": self._state.monitors_started, "trainer_pid": self._state.trainer_pid}
+        start = json.dumps(self._start_fields | news)
         self._state.monitors_started += 1
         self._unsent = memoryview(frame(Message.START, start.encode()))
         self._fed_at = time.monotonic()
@@ -246,7 +247,7 @@ class Supervisor(Listener):
             case Message.STATUS:
                 self._state.stop_status = int(payload) % 256
             case Message.CARRY_ON:
-                self.carries_on = True
+                self.carries_on, self._state.trainer_pid = True, int(payload)
             case Message.DONE:
                 self._finish()
 

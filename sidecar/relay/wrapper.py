@@ -67,7 +67,8 @@ def _check_room_for_processes() -> None:
 
 
 def _check_system_calls() -> None:
-    """Raises OSError in a sandbox that forbids `tee` or `splice`, and where `ulimit -n` leaves us too little."""
+    """Raises OSError in a sandbox that lacks /proc, `tee` or `splice`, and where `ulimit -n` leaves us too little."""
+    linux.stat_fields("self")
     pipes = [linux.open_pipe() for _ in range(4)]
     os.write(pipes[0].write_end, b"?")
     linux.peek(pipes[0].read_end, pipes[1], 1)
@@ -114,6 +115,7 @@ class Wrapper:
         if self._state.copier_failures >= copier.MAX_FAILURES:
             job.warn_unwatched("its output could not be copied for analysis")
             return
+        self._state.copier_failures += 1  # until the copier has started, and takes it back
         try:
             self._copier, self._link = linux.fork(
                 [copier.NAME], relay.descriptors(), lambda link: copier.run_copier(relay, link)

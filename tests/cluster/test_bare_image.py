@@ -32,7 +32,10 @@ def test_an_image_with_no_python_shell_or_c_library(cluster, submit, images, sha
     assert hook == "/opt/sidecar/packages/sidecar/relay/hook"
     assert THEIRS.items() <= given.items()
     added = given.keys() - {entry["name"] for entry in trainer["env"]}
-    assert {name for name in added if not name.startswith(FROM_THE_RUNTIME)} == {"PYTHONFAULTHANDLER"}
+    assert {name for name in added if not name.startswith(FROM_THE_RUNTIME)} == {
+        "PYTHONFAULTHANDLER",
+        "TRAINING_SIDECAR_PIPES",
+    }
     wanted = "sidecar_gpu_power_watts{" if shape == "wrapped" else "sidecar_training_loss{"
     job.until(lambda: wanted in get(f"http://{job.address}/metrics"))
 

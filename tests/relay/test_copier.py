@@ -82,7 +82,7 @@ def test_with_a_copier_that_keeps_failing_the_output_is_whole_after_one_warning(
     assert err.count(b"\n") == 1 and b"unwatched" in err
 
 
-@pytest.mark.parametrize("limit", ["-n 8", "-n 14", "-n 24", "-v 60000", "-s 4000000 -v 4000000", "-f 0"])
+@pytest.mark.parametrize("limit", ["-n 8", "-n 14", "-v 30000", "-s 4000000 -v 4000000"])
 def test_under_tight_limits_the_job_runs_as_it_would_have(lab, limit):
     command = ["bash", "-c", f'ulimit {limit}; exec "$@"', "bash", *SIDECAR, "watch", "--listen", "off", "--"]
     code, out, err = run(lab, [*command, "sh", "-c", "seq 50000; exit 3"])

@@ -1,11 +1,13 @@
 """What the job's Python notices of our `sitecustomize`: line buffering, and nothing else."""
 
 import os
+import shutil
 import sys
 import venv
 
 import pytest
 
+from sidecar.relay.job import HOOK_FOLDER
 from tests.relay.rig import relay, run
 
 # OTHER_PYTHONS may name more interpreters, separated by colons: any from 2.7 on.
@@ -36,6 +38,15 @@ def test_a_grandchild_in_another_environment_keeps_its_last_line_under_a_second_
     venv.create(lab.folder / "env", symlinks=True)
     crash = ["sh", "-c", "env/bin/python -c \"import os; print('last'); os._exit(3)\""]
     assert run(lab, relay(relay(crash))) == (3, b"last\n", b"")
+
+
+@pytest.mark.parametrize("python", ["PYTHONPATH=. env/bin/python", "env/bin/python -I"])
+def test_where_the_tool_is_installed_the_last_line_is_kept_without_pythonpath(lab, python):
+    venv.create(lab.folder / "env", symlinks=True)
+    shutil.copy(f"{HOOK_FOLDER}/training_sidecar.pth", next(lab.folder.glob("env/lib/*/site-packages")))
+    crash = ["sh", "-c", f"{python} -c \"import os; print('last'); os._exit(3)\""]
+    assert run(lab, relay(crash)) == (3, b"last\n", b"")
+    assert run(lab, relay(crash, set_env=False)) == run(lab, crash) == (3, b"", b"")
 
 
 def test_a_script_that_extends_an_unset_pythonpath_can_still_import_from_the_working_folder(lab):

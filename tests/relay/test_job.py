@@ -112,5 +112,5 @@ def test_an_orphan_does_not_hold_the_relay_and_can_go_on_writing(lab):
 
 
 def test_an_orphan_that_writes_elsewhere_holds_no_reader(lab):
-    command = relay(["sh", "-c", "sleep 600 >/dev/null 2>&1 & echo done"], at_exit="send(CARRY_ON)")
+    command = relay(["sh", "-c", "sleep 600 >/dev/null 2>&1 & echo done"], at_exit="send(CARRY_ON, b'0')")
     assert run(lab, command) == (0, b"done\n", b"")

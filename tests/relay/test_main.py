@@ -12,7 +12,7 @@ import pytest
 from sidecar.relay.backlog import MAX_BYTES
 from sidecar.relay.job import HOOK_FOLDER
 from tests.live import ROOT, SIDECAR, until
-from tests.relay.rig import PIPES, Console, job, marked, release, run
+from tests.relay.rig import PIPES, Console, job, marked, named, release, run
 
 WATCH = ["watch", "--listen", "off", "--"]
 NAN_AFTER_GO = "print('step 1 loss 0.5'); mark('ready'); gate('go')\n{}\nprint('step 2 loss nan')"
@@ -44,7 +44,7 @@ def test_the_jobs_modules_do_not_replace_ours(lab, entry):
         (lab.folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
     path = os.pathsep.join([str(lab.folder), os.path.dirname(psutil.__path__[0]), str(ROOT)])
     code, out, err = run(lab, [*entry, *WATCH, "printenv", "PYTHONPATH"], env={"PYTHONPATH": path})
-    assert (code, out) == (0, f"{HOOK_FOLDER}:{path}\n".encode()) and b"healthy" in err
+    assert (code, out) == (0, f"{HOOK_FOLDER}:{path}\n".encode()) and b"printenv finished" in err
 
 
 def test_a_thread_started_by_the_jobs_sitecustomize_does_not_take_its_signals(lab):
@@ -114,6 +114,10 @@ def test_a_trainer_that_its_launcher_leaves_behind_is_watched_to_its_end(lab, la
     trainer = job(f"sum(range(3_000_000)); print('step 1 loss 0.5'); gate('go'); print('step 2 loss {last}')")
     watched = lab.watch(["sh", "-c", '"$@" &', "sh", *trainer], **PIPES)
     assert watched.finish()["state"] == "running" and watched.process.returncode == 0
+    if status == "healthy":  # a new copier and its monitor must not fall back on the launcher's success
+        named(lab, "output-standby")
+        os.kill(named(lab, "output-copier"), signal.SIGKILL)
+        until(lambda: "monitor_restarted" in str(watched.status()["blind_spots"]))
     release(lab, "go")
     out, err = watched.process.communicate(timeout=60)
     assert out.count(b"step") == 2 and b"finished healthy" not in err
