@@ -1,6 +1,6 @@
 """Observations in, incidents out. No I/O and no clock: `watch`, `attach`, `scan` and the tests all drive this."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from operator import itemgetter
@@ -9,14 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.detectors.base import Context, Detector
-from sidecar.detectors.registry import DETECTORS
+from sidecar.detectors.registry import RunDetectors
 from sidecar.guard import Guard
 from sidecar.history import HistoryRecorder
 from sidecar.incidents import causes
 from sidecar.incidents.redact import Redactor
 from sidecar.incidents.resume import with_checkpoints, without_resume_advice
-from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore
+from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore, IncidentTable
+from sidecar.incidents.verdict import Verdict, as_detected, verdict_of
 from sidecar.job.state import JobState
+from sidecar.job.steps import Step
 from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State
 from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
 from sidecar.observations.hardware import GpuSweep
@@ -63,17 +65,13 @@ class Engine:
         """`explain` is called with all that is read from a log or a metrics file, in order."""
         self.identity = identity
         self.job = JobState(started_at=started_at, live=live)
-        self.store = IncidentStore(self.job.timestamp)
+        self.table = IncidentTable(self.job.timestamp, lambda: self._attempt)
         self.redactor = Redactor()
         self.guard = Guard()
         self._signatures, self._explain = signatures, explain
         self._history = HistoryRecorder(self.redactor.text) if keep_history else None
-        context = Context(self.job, self.store, signatures.rules, stall_after)
-        self._detectors = [detector(context) for detector in DETECTORS if live or not detector.needs_clock]
-        self._detectors_for: defaultdict[type, list[Detector]] = defaultdict(list)
-        for detector in self._detectors:
-            for wanted in detector.wants:
-                self._detectors_for[wanted].append(detector)
+        context = Context(self.job, IncidentStore(self.table), signatures.rules, stall_after)
+        self._detectors = RunDetectors(context, self.table, self.guard)
         self._logs: dict[str, LogParser] = {}
         self._last_blocks: deque[Block] = deque(maxlen=LAST_LINES if live else 0)
         self._last_output_at: dict[str, float] = {}
@@ -82,19 +80,23 @@ class Engine:
         self._stop_stacks: StopStacks | None = None
         self._dropped_bytes = 0
         self._finished = False
-        self._shared_revision = self._marked_id = 0
-        self._diagnosis: tuple[Incident | None, tuple[Incident, ...]] | None = None
+        self._shared: tuple[int, int] = 0, 1
+        self._marked_id = 0
+        self._shown: tuple[Incident, ...] | None = None
         self._asserts_total = 0
 
     def restore(self, report: Report, steps_total: int | None, history: History) -> None:
         """Carries on from the record that an earlier monitor of this run left."""
-        self.store.restore(without_resume_advice(incident, report) for incident in report.incidents)
-        self.job.checkpoints.restore(report.checkpoints)
-        self.job.steps.restore(report.progress, steps_total)
-        self._marked_id = self.store.last_id
+        for incident in report.incidents:
+            incident = as_detected(without_resume_advice(incident, report), report.attempts)
+            self.table.set(replace(incident, caused_by=None, attempt=incident.attempt or 1))
+        self.job.restore(report, steps_total)
+        self._marked_id = self.table.last_id
         if self._history:
             self._history.restore(history)
         self._share_incidents()
+        for group in self._detectors.of(self._attempt):
+            group.store.resume()
         self._call_detectors(lambda detector: detector.resume())
 
     def observe(self, observation: Observation, now: float = 0.0) -> None:
@@ -111,7 +113,7 @@ class Engine:
             case SourceStatus():
                 self._source_blind_spots[observation.source] = observation.blind_spots
             case StopStacks():
-                self._stop_stacks, self._diagnosis = observation, None
+                self._stop_stacks, self._shown = observation, None
             case ProcessSweep() | GpuSweep():
                 self._plot(observation)
         self._judge(observation)
@@ -127,16 +129,16 @@ class Engine:
                 del self._last_output_at[source]
                 self._read_unfinished(source)
         self._call_detectors(lambda detector: detector.tick())
-        requests = [self.guard.call(type(each).__name__, each.wants_inspection) for each in self._detectors]
-        return any(requests)
+        return any(self._detectors.call(self._attempt, lambda detector: detector.wants_inspection()))
 
     def finish(self) -> None:
         for source in list(self._logs):
             self._close_log(source)
         self._keep_reason_for_stop()
+        self._detectors.end_attempts_but(self._attempt)
         self._call_detectors(lambda detector: detector.finish())
-        for incident in causes.redundant(self.store.incidents()):
-            self.store.withdraw(incident.key)
+        for incident in causes.redundant(self.table.incidents()):
+            self.table.remove(incident.id)
         self._add_last_lines()
         self._share_incidents()
         self._finished = True
@@ -160,7 +162,7 @@ class Engine:
             steps_total=job.steps_total,
             last_progress_at=job.last_progress_at,
             checkpoint_saved_at=job.checkpoints.last_saved_at,
-            incidents_total=dict(self.store.opened),
+            incidents_total=dict(self.table.opened),
             device_asserts_total=self._asserts_total,
             output_dropped_bytes=self._dropped_bytes,
             cpu_seconds=resources.cpu_seconds,
@@ -170,6 +172,10 @@ class Engine:
             xid_counts={uuid: dict(counts) for uuid, counts in resources.xid_counts.items()},
             sources_up=dict(job.sources_up),
         )
+
+    @property
+    def _attempt(self) -> int:
+        return self.job.attempts.current.number
 
     # Parsing
 
@@ -246,44 +252,44 @@ class Engine:
             observation = step
         else:
             self.job.note(observation)
-        for detector in self._detectors_for[type(observation)]:
-            self.guard.call(type(detector).__name__, detector.observe, observation)
+        for group in self._detectors.of(observation.origin.attempt if isinstance(observation, Step) else self._attempt):
+            group.observe(observation)
         self._share_incidents()
 
     def _call_detectors(self, call: Callable[[Detector], None]) -> None:
-        for detector in self._detectors:
-            self.guard.call(type(detector).__name__, call, detector)
+        self._detectors.call(self._attempt, call)
         self._share_incidents()
 
     def _share_incidents(self) -> None:
         """Once all detectors have had their turn, lets each see what the others wrote."""
-        if self._shared_revision == self.store.revision:
+        if self._shared == (self.table.revision, self._attempt):
             return
-        self._shared_revision, self._diagnosis = self.store.revision, None
-        incidents = self.job.incidents = self.store.incidents()
-        self.job.checkpoints.note_incidents(incidents)
-        if self._history and self._marked_id != self.store.last_id:
+        self._shared, self._shown = (self.table.revision, self._attempt), None
+        incidents = self.table.incidents()
+        self.job.incidents = tuple(incident for incident in incidents if incident.attempt == self._attempt)
+        self.job.checkpoints.note_incidents(self.job.incidents)
+        if self._history and self._marked_id != self.table.last_id:
             kept = {incident.id for incident in incidents}
             for incident in incidents:
                 if incident.id > self._marked_id:
                     self._history.mark(incident, self.job.now - self.job.started_at, kept)
-            self._marked_id = self.store.last_id
+            self._marked_id = self.table.last_id
 
     def _keep_reason_for_stop(self) -> None:
         """The incident for which we stopped the job stays open, whatever the job printed on its way out."""
         lifecycle = self.job.lifecycle
         if lifecycle.exit and lifecycle.exit.stopped_by_us:
-            for incident in self.store.incidents():
+            for incident in self.table.incidents():
                 if incident.id == lifecycle.stopping_for:
-                    self.store.put(incident.key, replace(incident, resolved=False))
+                    self.table.set(replace(incident, resolved=False, resolved_at=None))
             self._share_incidents()
 
     def _add_last_lines(self) -> None:
         """For a failure that is known only from the exit status, the last lines are all the evidence there is."""
         lines = [line for block in self._last_blocks for line in block.last_lines(LAST_LINES)]
-        for incident in self.store.incidents():
-            if incident.failing and not incident.evidence:
-                self.store.put(incident.key, replace(incident, evidence=tuple(lines[-LAST_LINES:])))
+        for incident in self.table.incidents():
+            if incident.failing and incident.attempt == self._attempt and not incident.evidence:
+                self.table.set(replace(incident, evidence=tuple(lines[-LAST_LINES:])))
 
     def _plot(self, sweep: ProcessSweep | GpuSweep) -> None:
         if not self._history:
@@ -300,13 +306,7 @@ class Engine:
 
     def _report(self) -> Report:
         job, ended = self.job, self.job.lifecycle.exit
-        self._share_incidents()
-        if self._diagnosis is None:
-            incidents = tuple(map(self._as_shown, job.incidents))
-            unlinked = next((incident for incident in incidents if incident.failing), None), incidents
-            self._diagnosis = self.guard.call("diagnose", causes.diagnose, incidents) or unlinked
-        root_cause, incidents = self._diagnosis
-        failed = root_cause or (ended and ended.code)
+        verdict = self._verdict()
         return Report(
             run=self.identity.name,
             run_id=self.identity.run_id,
@@ -317,12 +317,26 @@ class Engine:
             ended_at=job.ended_at,
             exit_code=ended.code if ended else None,
             signal=ended.signal if ended else None,
-            status="failed" if failed else "degraded" if incidents else "healthy",
-            root_cause=root_cause,
-            incidents=incidents,
+            status=verdict.status,
+            root_cause=verdict.root_cause,
+            incidents=verdict.incidents,
+            attempts=verdict.attempts,
             progress=job.progress,
-            blind_spots=self._blind_spots(root_cause),
+            blind_spots=self._blind_spots(verdict.root_cause),
         )
+
+    def _verdict(self) -> Verdict:
+        self._share_incidents()
+        if self._shown is None:
+            self._shown = tuple(map(self._as_shown, self.table.incidents()))
+        job, ended = self.job, self.job.lifecycle.exit
+        arguments = self._shown, list(job.attempts.all.values()), job.attempts.current
+        code = ended.code if ended else None
+        verdict = self.guard.call(
+            "verdict_of", verdict_of, *arguments, live=job.live, finished=self._finished, exit_code=code
+        )
+        failing = next((incident for incident in self._shown if incident.failing), None)
+        return verdict or Verdict("failed" if failing else "degraded", failing, self._shown, ())
 
     def _as_shown(self, incident: Incident) -> Incident:
         """Masked first and cut afterwards, so that no cut can leave part of a secret."""
@@ -344,14 +358,14 @@ class Engine:
                 "The job's own output is complete."
             )
             spots.append(BlindSpot("output_dropped", message))
-        for detector in self._detectors:
-            spots += self.guard.call(type(detector).__name__, detector.blind_spots) or ()
+        for found in self._detectors.call(self._attempt, lambda detector: detector.blind_spots()):
+            spots += found or ()
         spots += self.guard.blind_spots()
         if (ended := self.job.lifecycle.exit) and ended.code is None:
             why = "" if root_cause else ", for an unknown reason"
             spots.append(BlindSpot("exit_status_unknown", f"The job ended{why}: its exit status could not be seen."))
-        if self.store.dropped:
-            left_out = f"Only {MAX_INCIDENTS} incidents are kept; {self.store.dropped:,} more were left out."
+        if self.table.dropped:
+            left_out = f"Only {MAX_INCIDENTS} incidents are kept; {self.table.dropped:,} more were left out."
             spots.append(BlindSpot("incidents_dropped", left_out))
         return tuple(BlindSpot(spot.code, self.redactor.text(spot.message)) for spot in dict.fromkeys(spots))
 

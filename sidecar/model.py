@@ -42,6 +42,8 @@ class Kind(StrEnum):
 
 WARNING_ONLY_KINDS = frozenset({Kind.LOSS_SPIKE, Kind.SLOWDOWN, Kind.GPU_THROTTLED})
 STALL_KINDS = frozenset({Kind.DATALOADER_STALL, Kind.HANG})
+LEARNING_KINDS = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT})
+"""These ruin one trial's model, and leave the process able to run the next."""
 RETRYABLE_KINDS = frozenset(
     {Kind.DATALOADER_STALL, Kind.HANG, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.GPU_HARDWARE}
 )
@@ -120,6 +122,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     resolved_at: datetime | None = None
     step: int | None = None
     rank: int | None = None
+    attempt: int | None = None
     retryable: bool | None = None
     """Left out, the store takes the kind's default."""
     notify: bool | None = None
@@ -169,6 +172,19 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     """For a copy that `--keep-checkpoint` made: the original's path."""
 
 
+class Attempt(Struct, frozen=True, kw_only=True):
+    """One launch, restart, trial or fold."""
+
+    number: int
+    name: str | None = None
+    trial: bool = False
+    """One of several curves of one launch."""
+    status: Status
+    first_step: int | None = None
+    last_step: int | None = None
+    root_cause_id: int | None = None
+
+
 class Report(Struct, frozen=True, kw_only=True):
     schema: int = REPORT_SCHEMA
     run: str
@@ -183,6 +199,7 @@ class Report(Struct, frozen=True, kw_only=True):
     status: Status
     root_cause: Incident | None = None
     incidents: tuple[Incident, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
     progress: Progress = Progress()
     blind_spots: tuple[BlindSpot, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()

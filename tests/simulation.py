@@ -202,7 +202,7 @@ class Job(Replay):
 
     @property
     def incidents(self):
-        return list(self.engine.store.incidents())
+        return list(self.engine.table.incidents())
 
     def within(self, seconds, severity=Severity.CRITICAL):
         """The open incident of that severity, which must come within so long."""

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar import engine
+from sidecar.detectors import registry
 from sidecar.detectors.loss_spike import LossSpikeDetector
-from sidecar.incidents.store import MAX_INCIDENTS
+from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import LogChunk, LogGap
 from sidecar.observations.hardware import OomKills
@@ -80,7 +80,7 @@ def test_endless_warnings_are_capped_and_do_not_push_out_the_failure():
     replay.print("step 1 loss nan")
     for index in range(3 * MAX_INCIDENTS):
         warning = Incident(kind=Kind.EXCEPTION, severity=Severity.WARNING, summary="", advice="")
-        replay.engine.store.put(f"error:{index}", warning)
+        IncidentStore(replay.engine.table).put(f"error:{index}", warning)
     assert len(replay.report.incidents) == MAX_INCIDENTS
     assert replay.report.root_cause.kind == "nan_loss"
     assert "incidents_dropped" in codes(replay.report)
@@ -107,5 +107,5 @@ def test_the_order_of_the_detectors_changes_no_verdict(monkeypatch, path):
         return report.root_cause.key, {(i.key, i.role, i.severity, i.resolved, i.summary) for i in report.incidents}
 
     expected = verdict()
-    monkeypatch.setattr(engine, "DETECTORS", engine.DETECTORS[::-1])
+    monkeypatch.setattr(registry, "DETECTORS", registry.DETECTORS[::-1])
     assert verdict() == expected

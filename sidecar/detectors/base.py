@@ -26,6 +26,8 @@ class Detector:
     wants: ClassVar[tuple[type[Observation], ...]] = ()
     needs_clock: ClassVar[bool] = False
     """Such a detector is left out under `scan`."""
+    per_attempt: ClassVar[bool] = False
+    """Each launch, restart or trial gets a new one of such a detector, which sees only that attempt."""
 
     def __init__(self, context: Context) -> None:
         self.job, self.store = context.job, context.store
@@ -45,6 +47,10 @@ class Detector:
 
     def finish(self) -> None:
         """Called once, when nothing more will be observed. The job's exit may not have been seen."""
+
+    def end_attempt(self) -> None:
+        """Called instead of `finish` for an attempt that is not the last. Late steps of its own may still follow."""
+        self.finish()
 
     def blind_spots(self) -> Iterable[BlindSpot]:
         """What this detector cannot judge just now."""

@@ -14,6 +14,7 @@ _ONLY_WAITED = re.compile(r"waiting for a rank on another node")
 
 class LoggedVerdictDetector(Detector):
     wants = (LoggedVerdict, Step)
+    per_attempt = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

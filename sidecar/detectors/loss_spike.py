@@ -102,6 +102,7 @@ class _Series:
 
 class LossSpikeDetector(Detector):
     wants = (Step,)
+    per_attempt = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -71,6 +71,7 @@ class NanGradientDetector(Detector):
     """
 
     wants = (Step, Overflow)
+    per_attempt = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -63,6 +63,7 @@ class NanLossDetector(Detector):
     """
 
     wants = (Step,)
+    per_attempt = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -48,7 +48,10 @@ def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Inci
     incidents = [replace(i, role=Role.CONSEQUENCE) if _follows_nan_loss(i, incidents) else i for i in incidents]
     failing = [incident for incident in incidents if incident.failing]
     ranked = sorted(failing, key=lambda incident: _depth(incident, failing))
-    causes = {incident.id: _cause_of(incident, ranked[:place]) for place, incident in enumerate(ranked)}
+    causes = {
+        incident.id: _cause_of(incident, _of_its_attempt(incident, ranked[:place]))
+        for place, incident in enumerate(ranked)
+    }
     linked = tuple(replace(incident, caused_by=causes.get(incident.id)) for incident in incidents)
     return next((incident for incident in linked if ranked and incident.id == ranked[0].id), None), linked
 
@@ -63,6 +66,7 @@ def redundant(incidents: Sequence[Incident]) -> list[Incident]:
 
 
 def _says_less_than(incident: Incident, incidents: Sequence[Incident]) -> bool:
+    incidents = _of_its_attempt(incident, incidents)
     others = [other for other in incidents if other.failing and other is not incident]
     if incident.key.startswith(WATCH_KEY_PREFIX):
         same_kind = [other for other in incidents if other.kind is incident.kind and other is not incident]
@@ -71,6 +75,11 @@ def _says_less_than(incident: Incident, incidents: Sequence[Incident]) -> bool:
         return any(other.key != f"{WATCH_KEY_PREFIX}{Kind.EXIT_ERROR}" for other in others)
     is_exit_status = incident.key == _GUESSED_KILL_KEY and incident.details.get("exit_code") == KILLED
     return is_exit_status and _has_measured_kill(others)
+
+
+def _of_its_attempt(incident: Incident, incidents: Sequence[Incident]) -> list[Incident]:
+    """No cause crosses attempts."""
+    return [other for other in incidents if other.attempt == incident.attempt]
 
 
 def _has_measured_kill(incidents: Iterable[Incident]) -> bool:

@@ -1,28 +1,25 @@
 """The run's incidents, by key."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import datetime
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sidecar.model import RETRYABLE_KINDS, Incident, Kind
 
 MAX_INCIDENTS = 100
+MAX_KEYS = 10 * MAX_INCIDENTS
 MAX_EVIDENCE = 12
 
 
-class IncidentStore:
-    """Holds the incidents as the detectors wrote them: not yet masked, cut or linked to their causes.
+class IncidentTable:
+    """The run's incidents as the detectors wrote them: not yet masked, cut or linked to their causes."""
 
-    A key is a detector's own name for one failure, such as `loss:nan`, and each key has one detector. `put` is the
-    only write; `repeat`, `reword` and `resolve` are its common uses.
-    """
-
-    def __init__(self, timestamp: Callable[[], datetime | None]) -> None:
-        self._timestamp = timestamp
-        self._incidents: dict[int, Incident] = {}
-        self._ids: dict[str, int] = {}
+    def __init__(self, timestamp: Callable[[], datetime | None], attempt: Callable[[], int]) -> None:
+        self.timestamp, self.current_attempt = timestamp, attempt
+        self.by_id: dict[int, Incident] = {}
         self.last_id = 0
         self.opened: Counter[Kind] = Counter()
         self.dropped = 0
@@ -32,38 +29,76 @@ class IncidentStore:
 
     def incidents(self) -> tuple[Incident, ...]:
         """All incidents, oldest first."""
-        return tuple(self._incidents.values())
+        return tuple(self.by_id.values())
+
+    def new_id(self) -> int:
+        """Makes room by dropping the oldest that no longer matters, or else the newest, since causes come early."""
+        if len(self.by_id) >= MAX_INCIDENTS:
+            attempt = self.current_attempt()
+
+            def worth(i: Incident) -> tuple[bool, bool, bool, int]:
+                return not i.resolved, i.failing, i.attempt == attempt, -i.id if i.failing else i.id
+
+            self.remove(min(self.by_id.values(), key=worth).id)
+            self.dropped += 1
+        self.last_id += 1
+        return self.last_id
+
+    def set(self, incident: Incident) -> None:
+        known = self.by_id.get(incident.id)
+        if known is None or known.kind is not incident.kind or (known.resolved and not incident.resolved):
+            self.opened[incident.kind] += 1
+        self.by_id[incident.id] = incident
+        self.last_id = max(self.last_id, incident.id)
+        self.revision += 1
+
+    def remove(self, id: int) -> None:
+        if self.by_id.pop(id, None):
+            self.revision += 1
+
+
+class IncidentStore:
+    """How a detector writes to the table: by key, for one attempt or for whichever is the current one.
+
+    A key is a detector's own name for one failure, such as `loss:nan`, and each key has one detector. `put` is the
+    only write; `repeat`, `reword` and `resolve` are its common uses.
+    """
+
+    def __init__(self, table: IncidentTable, attempt: int | None = None) -> None:
+        self._table, self._attempt = table, attempt
+        self._ids: LRUCache[str, int] = LRUCache(MAX_KEYS)
+
+    def resume(self) -> None:
+        """Takes over the keys of the incidents that an earlier monitor left in the table."""
+        self._ids.update({i.key: i.id for i in self._table.incidents() if self._attempt in (None, i.attempt or 1)})
 
     def get(self, key: str) -> Incident | None:
-        return self._incidents.get(self._ids.get(key, 0))
+        return self._table.by_id.get(self._ids.get(key, 0))
 
     def is_open(self, key: str) -> bool:
         return (incident := self.get(key)) is not None and not incident.resolved
 
     def put(self, key: str, incident: Incident) -> None:
         """Adds or replaces the key's incident. A known one keeps its id, its step and the time it was first seen."""
-        known = self.get(key)
+        table, known = self._table, self.get(key)
         if known is None:
-            if len(self._incidents) >= MAX_INCIDENTS:
-                self._make_room()
-            self.last_id += 1
-            self._ids[key] = self.last_id
-        if known is None or known.kind is not incident.kind or (known.resolved and not incident.resolved):
-            self.opened[incident.kind] += 1
-        resolved_at = None
+            self._ids[key] = table.new_id()
+        resolved_at, attempt = None, self._attempt or table.current_attempt()
         if incident.resolved:
-            resolved_at = known.resolved_at if known and known.resolved else self._timestamp()
-        self._incidents[self._ids[key]] = replace(
+            resolved_at = known.resolved_at if known and known.resolved else table.timestamp()
+            attempt = (known and known.attempt) or attempt
+        stored = replace(
             incident,
             id=self._ids[key],
             key=key,
+            attempt=attempt,
             step=known.step if known else incident.step,
-            first_seen=known.first_seen if known else self._timestamp(),
+            first_seen=known.first_seen if known else table.timestamp(),
             resolved_at=resolved_at,
             retryable=incident.kind in RETRYABLE_KINDS if incident.retryable is None else incident.retryable,
             evidence=incident.evidence[:MAX_EVIDENCE],
         )
-        self.revision += 1
+        table.set(stored)
 
     def repeat(self, key: str, incident: Incident) -> None:
         """Opens the key's incident. A known one keeps its first words, and its count grows."""
@@ -87,25 +122,7 @@ class IncidentStore:
 
     def withdraw(self, key: str) -> None:
         """Removes an incident that turned out to be part of another, or nothing at all."""
-        if self._incidents.pop(self._ids.pop(key, 0), None):
-            self.revision += 1
+        self._table.remove(self._ids.pop(key, 0))
 
     def note_dropped(self) -> None:
-        self.dropped += 1
-
-    def restore(self, incidents: Iterable[Incident]) -> None:
-        """Takes over an earlier monitor's incidents under their keys."""
-        for incident in incidents:
-            self._ids[incident.key] = incident.id
-            self._incidents[incident.id] = replace(incident, caused_by=None)
-            self.last_id = max(self.last_id, incident.id)
-            self.opened[incident.kind] += 1
-        self.revision += 1
-
-    def _make_room(self) -> None:
-        """Drops the oldest that no longer matters; among open critical ones the newest, since causes come early."""
-        least = min(self._incidents.values(), key=lambda i: (not i.resolved, i.failing, -i.id if i.failing else i.id))
-        del self._incidents[least.id]
-        if self._ids.get(least.key) == least.id:
-            del self._ids[least.key]
-        self.note_dropped()
+        self._table.dropped += 1

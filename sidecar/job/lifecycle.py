@@ -37,7 +37,7 @@ class Work(Enum):
     UNKNOWN = auto()
     REMAINS = auto()
     EPOCH_DONE = auto()
-    """An epoch's steps are done, and nothing says how many epochs there are."""
+    """An epoch's or a trial's steps are done, and nothing says how many more of them follow."""
     DONE = auto()
 
 
@@ -89,6 +89,7 @@ class LifecycleTracker:
         self._last_step_at = 0.0
         self._gains: deque[int] = deque(maxlen=2)
         self._first_epoch: float | None = None
+        self._is_trial = False
         self._signal: int | None = None
         self._signalled_at = 0.0
         self._steps_since_signal = 0
@@ -138,6 +139,11 @@ class LifecycleTracker:
             if self._steps_since_signal >= IGNORED_AFTER_STEPS and long_after:
                 self.current = replace(self.current, stop_signal=None)
 
+    def begin_attempt(self, *, is_trial: bool) -> None:
+        self._gains.clear()
+        self._first_epoch, self._is_trial = None, is_trial
+        self.current = replace(self.current, work=Work.UNKNOWN, announced_completion=False)
+
     def tick(self, now: float) -> None:
         if self.current.stop_signal and now - self._signalled_at > SIGNAL_MEMORY_SECONDS:
             self.current = replace(self.current, stop_signal=None)
@@ -156,7 +162,7 @@ class LifecycleTracker:
         if steps_left is None:
             return Work.UNKNOWN
         if steps_left <= 0:
-            return Work.DONE if whole_job or epochs_remain is False else Work.EPOCH_DONE
+            return Work.DONE if (whole_job or epochs_remain is False) and not self._is_trial else Work.EPOCH_DONE
         # A job that prints every tenth step, or counts from 0, never shows its last one.
         return Work.REMAINS if steps_left > min(self._gains, default=1) else Work.UNKNOWN
 

@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Protocol
 
+from msgspec.structs import replace
+
+from sidecar.job.attempts import AttemptTracker
 from sidecar.job.checkpoints import CheckpointTracker
 from sidecar.job.lifecycle import Lifecycle, LifecycleTracker
 from sidecar.job.resources import Resources
-from sidecar.job.steps import Step, StepTracker
-from sidecar.model import STALL_KINDS, Incident, Progress
-from sidecar.observations import CatchingUp, JobExit, Observation, OutputBlocked, Reading, SourceStatus
+from sidecar.job.steps import Step
+from sidecar.model import STALL_KINDS, Incident, Progress, Report
+from sidecar.observations import CatchingUp, JobExit, LogEnd, Observation, OutputBlocked, Reading, SourceStatus
+from sidecar.observations.errors import Finding, Milestone
 
 
 class JobView(Protocol):
@@ -62,7 +66,7 @@ class JobView(Protocol):
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
-        """All detectors' incidents as they stood before this observation, so that their order does not matter."""
+        """The attempt's incidents as they stood before this observation, so that the order of detectors does not matter."""
 
     @property
     def stalled(self) -> bool:
@@ -75,7 +79,9 @@ class JobState:
     def __init__(self, *, started_at: float, live: bool) -> None:
         self.started_at = self.now = started_at
         self.live = live
-        self.steps = StepTracker()
+        self.attempts = AttemptTracker()
+        self.steps_total: int | None = None
+        self.last_progress_at: float | None = None
         self.resources = Resources()
         self.checkpoints = CheckpointTracker(live=live)
         self.ended_at: datetime | None = None
@@ -84,6 +90,14 @@ class JobState:
         self.incidents: tuple[Incident, ...] = ()
         self._lifecycle = LifecycleTracker(live=live)
         self._catching_up: set[str] = set()
+        self._newest_attempt = 1, False
+
+    def restore(self, report: Report, steps_total: int | None) -> None:
+        """Carries on from an earlier monitor."""
+        self.attempts.restore(report.attempts)
+        self.attempts.current.steps.restore(report.progress, steps_total)
+        self.checkpoints.restore(report.checkpoints)
+        self.steps_total = steps_total
 
     def set_time(self, now: float) -> None:
         self.now = max(self.now, now)
@@ -95,12 +109,30 @@ class JobState:
         return datetime.fromtimestamp(int(self.now), UTC) if self.live else None
 
     def resolve(self, reading: Reading) -> Step:
-        step = self.steps.resolve(reading, self.now)
-        self._lifecycle.note_step(step, self.steps.count, self.now)
+        attempt = self.attempts.route(reading)
+        self._follow_attempts()
+        is_first = not attempt.steps.steps_total
+        step = attempt.steps.resolve(reading, self.now)
+        if is_first and step.gained and attempt.number > 1 and attempt.start == "launch":
+            step = replace(step, gained=1)  # it resumes from a checkpoint, whose steps have been counted
+        if attempt.steps.steps_total is not None:
+            self.steps_total = (self.steps_total or 0) + (step.gained or 0)
+        if step.gained is not None:
+            self.last_progress_at = self.now
+        self.attempts.note_step(attempt, step)
+        self._lifecycle.note_step(step, self.attempts.shown.steps.count, self.now)
         self.checkpoints.timeline.note(step, self.now)
         return step
 
     def note(self, observation: Observation) -> None:
+        match observation:
+            case Finding():
+                self.attempts.note_finding(observation)
+            case Milestone():
+                self.attempts.note_milestone(observation)
+            case LogEnd() if not self.live and (self.attempts.current.has_errors or len(self.attempts.all) > 1):
+                self.attempts.close()
+        self._follow_attempts()
         self._lifecycle.note(observation, self.now)
         self.resources.note(observation, self.now)
         self.checkpoints.note(observation)
@@ -116,24 +148,24 @@ class JobState:
             case JobExit():
                 self.ended_at = self.timestamp()
 
+    def _follow_attempts(self) -> None:
+        attempt = self.attempts.current
+        if (attempt.number, attempt.announced) > self._newest_attempt:
+            if attempt.number - 1 in self.attempts.all:
+                self.attempts.all[attempt.number - 1].ended_at = self.timestamp()
+            self._newest_attempt = attempt.number, attempt.announced
+            self._lifecycle.begin_attempt(is_trial=attempt.announced)
+
     @property
     def lifecycle(self) -> Lifecycle:
         return self._lifecycle.current
 
     @property
     def progress(self) -> Progress:
-        return self.steps.progress
-
-    @property
-    def steps_total(self) -> int | None:
-        return self.steps.steps_total
+        return self.attempts.shown.steps.progress
 
     def at_current_step(self, reading: Reading) -> Step:
-        return self.steps.at_current_step(reading)
-
-    @property
-    def last_progress_at(self) -> float | None:
-        return self.steps.last_progress_at
+        return self.attempts.current.steps.at_current_step(reading)
 
     @property
     def catching_up(self) -> bool:

@@ -114,7 +114,7 @@ class Monitor:
         self._checkpoints = CheckpointWorkers(sources.checkpoints, self._job.checkpoints, self.deliver)
         self._pollers = [Poller(source, self.deliver, self.engine.guard) for source in sources.all]
         while not (self._job.lifecycle.exit or self.ending):
-            news = self.engine.store.revision != self._published_revision
+            news = self.engine.table.revision != self._published_revision
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due
             if (now := self._clock()) >= due:
                 self._publish(now)
@@ -187,7 +187,7 @@ class Monitor:
                 inspect = self.engine.tick(now)
             self._work_on_checkpoints()
             snapshot: Snapshot = self.engine.snapshot()
-            self._published_at, self._published_revision = now, self.engine.store.revision
+            self._published_at, self._published_revision = now, self.engine.table.revision
             self._publisher.publish(snapshot, catching_up=self._job.catching_up)
             if not self._job.catching_up and (stop := self.stopper.consider(snapshot)):
                 self.engine.observe(stop)

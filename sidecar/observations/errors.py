@@ -76,14 +76,16 @@ class Elaboration(Observation, frozen=True, kw_only=True):
 
 
 class Milestone(Observation, frozen=True, kw_only=True):
-    """The job says that it recovered from the error just printed, or that it completed its work.
+    """The job says that it recovered from the error just printed, completed its work, or began or ended an attempt.
 
     `paused` is the last line so far: the log has ended or gone quiet there.
     """
 
     source: str
     line: int
-    means: Literal["recovered", "completed", "paused"]
+    means: Literal["recovered", "completed", "paused", "launch", "launch_ended", "trial", "trial_ended"]
+    name: str | None = None
+    """The trial's, such as "fold 2"."""
 
 
 class LoggedVerdict(Observation, frozen=True, kw_only=True):

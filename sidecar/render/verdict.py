@@ -103,7 +103,11 @@ def outcome(report: Report) -> str:
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     cause = report.root_cause
     others = [incident for incident in report.incidents if not cause or incident.id != cause.id]
-    others.sort(key=lambda incident: (incident.caused_by is None, not incident.failing, incident.resolved))
+    others.sort(
+        key=lambda incident: (not incident.failing, incident.failing and incident.caused_by is None, incident.resolved)
+    )
+    if trials := words.trials(report):
+        yield "Trials", trials
     if cause:
         yield "What happened", words.described(cause)
         yield "Why", cause.reason
@@ -116,12 +120,14 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     elif report.checkpoints:
         yield "Checkpoint", report.resume_advice
     for incident in others[:MAX_OTHER_INCIDENTS]:
-        yield _relation(incident, cause), f"{incident.kind}: {words.described(incident)}"
+        attempt = words.attempt_of(incident, report)
+        relation = "Earlier" if attempt and incident.resolved else _relation(incident, cause)
+        yield relation, f"{attempt}{', ' if attempt else ''}{incident.kind}: {words.described(incident)}"
     if len(others) > MAX_OTHER_INCIDENTS:
         yield "Also", f"{len(others) - MAX_OTHER_INCIDENTS} more incidents are in the JSON and HTML reports."
 
 
 def _relation(incident: Incident, cause: Incident | None) -> str:
-    if cause and incident.caused_by is not None:
+    if cause and incident.failing and incident.caused_by is not None:
         return "It led to"
     return "Recovered" if incident.resolved else "Also" if incident.failing else "Warning"

@@ -2,8 +2,10 @@
 
 import re
 
-from sidecar.model import Evidence, Incident, Number, Progress, Report
-from sidecar.text import elapsed
+from sidecar.model import Attempt, Evidence, Incident, Kind, Number, Progress, Report
+from sidecar.text import at_step, elapsed
+
+MAX_TRIALS_NAMED = 3
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -55,6 +57,36 @@ def described(incident: Incident) -> str:
 def advice(incident: Incident) -> str:
     unsaid = incident.retryable and incident.failing and "retry" not in incident.advice.lower()
     return incident.advice + " A retry may help." if unsaid else incident.advice
+
+
+def attempt_name(attempt: Attempt) -> str:
+    return attempt.name or f"attempt {attempt.number}"
+
+
+def attempt_of(incident: Incident, report: Report) -> str:
+    """The name of the incident's attempt. Empty if that is the run's only one, or its last launch."""
+    own = next((attempt for attempt in report.attempts if attempt.number == incident.attempt), None)
+    if own is None or len(report.attempts) == 1 or (own is report.attempts[-1] and not own.trial):
+        return ""
+    return attempt_name(own)
+
+
+def trials(report: Report) -> str:
+    """Such as "3 of 4 trials are fine; trial 1 went NaN at step 21." Empty unless some of several trials failed."""
+    attempts = [attempt for attempt in report.attempts if attempt.trial]
+    failed = [attempt for attempt in attempts if attempt.status == "failed"]
+    if len(attempts) < 2 or not failed:
+        return ""
+    causes = {incident.id: incident for incident in report.incidents}
+    fine = len(attempts) - len(failed)
+    parts = [f"{fine} of {len(attempts)} trials {'is' if fine == 1 else 'are'} fine"]
+    for attempt in failed[:MAX_TRIALS_NAMED]:
+        cause = causes[attempt.root_cause_id or 0]
+        what = "went NaN" if cause.kind is Kind.NAN_LOSS else f"failed with {cause.kind}"
+        parts.append(f"{attempt_name(attempt)} {what}{at_step(cause.step)}")
+    if len(failed) > MAX_TRIALS_NAMED:
+        parts.append(f"{len(failed) - MAX_TRIALS_NAMED} more failed")
+    return "; ".join(parts) + "."
 
 
 def unseen(report: Report) -> str:

@@ -9,7 +9,9 @@ from sidecar.rules.frames import FrameRule, TaskRule
 
 PACK_SCHEMA = 1
 
-BenignMeaning = Literal["nothing", "handled", "recovered", "completed"]
+BenignMeaning = Literal[
+    "nothing", "handled", "recovered", "completed", "launch", "launch_ended", "trial", "trial_ended"
+]
 
 
 class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -7,6 +7,7 @@ import pytest
 from sidecar.incidents.announcer import Announcer
 from sidecar.model import Kind, Severity
 from sidecar.observations import SignalSeen
+from sidecar.observations.checkpoints import CheckpointSeen
 from sidecar.observations.hardware import OomKills
 from sidecar.observations.processes import ProcessSample, ProcessSweep, ProgramExit
 from tests.live import kernel_keeps_exit_statuses, stepping, until
@@ -127,6 +128,15 @@ def test_steps_do_not_mend_a_failed_save_and_it_does_not_explain_a_later_failure
     assert [(i.kind, i.severity, i.resolved) for i in job.report.incidents] == [(kind, Severity.WARNING, False)]
     assert announced(job) == [kind]
     assert job.exit(139, "SIGSEGV").root_cause.kind is Kind.SEGFAULT
+
+
+def test_a_later_checkpoint_mends_a_failed_save_and_what_that_save_left_does_not():
+    job = trained(30)
+    job.print("Failed to save checkpoint: connection reset")
+    job.observe(CheckpointSeen(path="/out/step-30.pt", version=1, saved_at=job.now))
+    assert not trained(60, first=31, job=job).report.incidents[0].resolved
+    job.observe(CheckpointSeen(path="/out/step-60.pt", version=1, saved_at=job.now))
+    assert trained(62, first=61, job=job).report.incidents[0].resolved
 
 
 WORKER_KILLED = "RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."

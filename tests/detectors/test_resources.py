@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidecar.incidents.store import IncidentStore
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Reading
 from sidecar.observations.hardware import Capacity, OomKills
@@ -24,7 +25,7 @@ class Job(Replay):
 
     def use(self, share_at, seconds, *, resource="memory", limit=32 * GIB, every=2, training=True, **more):
         """Follows the curve. Returns the time and the warning if one is opened on the way."""
-        store = self.engine.store
+        store = self.engine.table
         opened = store.opened.total()
         for elapsed in range(0, seconds, every):
             self.now += every
@@ -120,7 +121,7 @@ def test_a_peak_that_comes_every_minute_does_not_flap_for_ever():
     for _ in range(60):
         job.use(lambda t: 0.99, 2)
         job.use(lambda t: 0.5, 58)
-    assert job.engine.store.opened[Kind.HOST_OOM] <= 3
+    assert job.engine.table.opened[Kind.HOST_OOM] <= 3
 
 
 def test_free_swap_is_room_too():
@@ -143,7 +144,7 @@ def kills(in_cgroup=1, on_host=1, **more):
 
 
 def blamed(job):
-    return job.engine.store.is_open("memory:oom-kill")
+    return any(i.key == "memory:oom-kill" and not i.resolved for i in job.report.incidents)
 
 
 @pytest.fixture
@@ -180,7 +181,9 @@ def test_a_job_that_hangs_after_a_workers_kill_is_told_why_until_it_moves_again(
     job.observe(kills(lost_pids=(41,)))
     job.wait(2)
     assert not blamed(job)
-    job.engine.store.put("stuck", Incident(kind=Kind.HANG, severity=Severity.CRITICAL, summary="", advice=""))
+    IncidentStore(job.engine.table).put(
+        "stuck", Incident(kind=Kind.HANG, severity=Severity.CRITICAL, summary="", advice="")
+    )
     job.wait(20)
     assert job.report.root_cause.kind == "host_oom"
     job.step()

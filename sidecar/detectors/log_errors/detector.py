@@ -24,6 +24,8 @@ from sidecar.observations.errors import Elaboration, Finding, Milestone
 MAX_HELD = 64
 MAX_PENDING = 30
 NEAR_LINES, NEAR_SECONDS = 25, 10
+SAME_SAVE_SECONDS = 2
+"""A file that was written this soon after an error may be what the failed save left."""
 STALE_OUTPUT_SECONDS = 1.5
 STALE_OUTPUT_LINES = 200
 """Steps this soon after an error may be older output, flushed late."""
@@ -54,6 +56,7 @@ class LogErrorDetector(Detector):
     """
 
     wants = (Finding, Elaboration, Milestone, Step, LogEnd, SignalSeen)
+    per_attempt = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -87,12 +90,14 @@ class LogErrorDetector(Detector):
     def tick(self) -> None:
         self._judge_held()
         self._review_kills()
+        self._review_saves()
         if self._pending and self.job.stalled:
             self._escalate_pending(_STALLED)
 
     def finish(self) -> None:
         self._judge_held()
         self._review_kills()
+        self._review_saves()
         ended = self.job.lifecycle.exit
         if ended and ended.stopped_by_us:
             self._withdraw_noise_of_our_stop()
@@ -104,6 +109,13 @@ class LogErrorDetector(Detector):
             elif incident := vanished(self.job.lifecycle, self.job.progress.step):
                 self.store.put(VANISHED_KEY, incident)
         self._escalate_pending("The job made no progress after it.")
+
+    def end_attempt(self) -> None:
+        self._judge_held()
+        for error in list(self._pending.values()):
+            if error.is_stray_line or (error.handled and not error.skips_every_batch):
+                self._resolve(error, "The job went on after it.")
+        self._escalate_pending("The attempt made no progress after it.")
 
     def _message(self, finding: Finding) -> _Message:
         return _Message(finding, self.job.progress.step, self.job.lifecycle)
@@ -192,6 +204,13 @@ class LogErrorDetector(Detector):
             for error in self._pending.values():
                 if error.only_sigkill:
                     self._update_incident(error)
+
+    def _review_saves(self) -> None:
+        for error in self._errors.values():
+            waits = self.job.live and error.notify and not (error.resolved or error.key in self._pending)
+            if waits and (self.job.checkpoints.last_saved_at or 0) > error.seen_at + SAME_SAVE_SECONDS:
+                error.resolved, error.outcome = True, "A later checkpoint was saved."
+                self._update_incident(error)
 
     def _end_log(self) -> None:
         self._judge_held()

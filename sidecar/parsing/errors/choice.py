@@ -1,17 +1,19 @@
 """Chooses one of the rules that match a line."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from sidecar.model import CAUSAL_ORDER, Kind, Role
-from sidecar.observations.errors import OWN, Finding
+from sidecar.observations.errors import OWN, Finding, Milestone
 from sidecar.parsing.errors.finding import from_rule
 from sidecar.parsing.errors.line import LogLine
 from sidecar.rules.patterns import fits_frames, match
 from sidecar.rules.schema import Rule
 
 MAX_KNOWN_STACKS = 32
+MAX_NAME_CHARS = 80
 
 # On one line, "exception" is only ever the vaguest way to put it.
 _INNER_FIRST: dict[Kind, int] = {
@@ -23,7 +25,7 @@ class Choice(NamedTuple):
     finding: Finding | None = None
     benign: Rule | None = None
     """The rule that says that the line is no error."""
-    milestone: Literal["recovered", "completed"] | None = None
+    milestone: Milestone | None = None
     handled: bool = False
 
 
@@ -56,6 +58,7 @@ class Chooser:
     ) -> Choice:
         matches = [(rule, spans) for rule in rules if (spans := match(rule, line.text, frames)) is not None]
         meanings = {rule.means for rule, _ in matches}
+        milestone = _milestone(matches, line)
         matches = [(rule, spans) for rule, spans in matches if rule.means == "nothing"]
         matches = [(rule, spans) for rule, spans in matches if rule.id in self._own_ids] or matches
         matches = [(rule, spans) for rule, spans in matches if not rule.raised] or matches
@@ -69,13 +72,28 @@ class Chooser:
         ]
         return Choice(
             finding=min(findings, key=_vagueness, default=None),
-            milestone="completed" if "completed" in meanings else "recovered" if "recovered" in meanings else None,
+            milestone=milestone,
             handled="handled" in meanings,
         )
 
     def _fitting_rules(self, frames: tuple[str, ...], other_thread: bool) -> list[Rule]:
         rules = [rule for rule in self._exception_rules if other_thread or not rule.aside]
         return [rule for rule in rules if fits_frames(rule, frames)]
+
+
+def _milestone(matches: Sequence[tuple[Rule, dict[str, tuple[int, int]]]], line: LogLine) -> Milestone | None:
+    for rule, spans in sorted(matches, key=lambda match: match[0].means == "recovered"):
+        if rule.means != "nothing" and rule.means != "handled":
+            name = _trial_name(line.masked_part(*spans["name"])) if "name" in spans else None
+            return Milestone(source=line.source, line=line.number, means=rule.means, name=name)
+    return None
+
+
+def _trial_name(text: str) -> str:
+    """One spelling for "Fold: 02" and "fold_2"; a bare number is a trial's."""
+    if numbered := re.fullmatch(r"([A-Za-z]*)[\W_]*(\d{1,9})", text):
+        return f"{numbered[1].lower() or 'trial'} {int(numbered[2])}"
+    return text[:MAX_NAME_CHARS]
 
 
 def _is_a_failed_check(rule: Rule) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sidecar.model import Kind, Role
 from sidecar.observations import Ignored, Observation
-from sidecar.observations.errors import VAGUE, Elaboration, Finding, Milestone
+from sidecar.observations.errors import VAGUE, Elaboration, Finding
 from sidecar.parsing.errors import tracebacks
 from sidecar.parsing.errors.choice import Choice, Chooser
 from sidecar.parsing.errors.crashes import NATIVE_HEADER, CrashTrace
@@ -163,7 +163,7 @@ class MessageReader:
                 self._listed_rank = None
             yield finding
         if choice.milestone:
-            yield Milestone(source=line.source, line=line.number, means=choice.milestone)
+            yield choice.milestone
 
     def _exception_line(
         self, traceback: Traceback, raised: Raised, choice: Choice, line: LogLine
@@ -209,7 +209,7 @@ class MessageReader:
             fuller = replace(lead, summary=fuller.summary, fields=fuller.fields, evidence=fuller.evidence)
             yield Elaboration(finding=with_frame(fuller, innermost(traceback.frames)))
         if choice.milestone:
-            yield Milestone(source=line.source, line=line.number, means=choice.milestone)
+            yield choice.milestone
 
     def _join(self, traceback: Traceback, finding: Finding) -> Iterator[Observation]:
         """Adds a finding to a chain, in which the first specific message counts for most."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sidecar.model import Evidence, Kind
 from sidecar.observations import Observation, SignalSeen
-from sidecar.observations.errors import LoggedVerdict
+from sidecar.observations.errors import LoggedVerdict, Milestone
 from sidecar.parsing.lines.block import Block
 
 SIGTERM = 15
@@ -41,6 +41,9 @@ class OwnVerdictReader:
         if text.startswith("sidecar: Stopping the job for "):
             self._verdict = None
             yield SignalSeen(number=SIGTERM)
+        elif text.startswith("sidecar: watching "):
+            self._verdict = None
+            yield Milestone(source=line.source, line=line.line or 0, means="launch")
         elif notice := _NOTICE.match(text):
             resolved = notice[1] == "resolved"
             self._verdict = LoggedVerdict(kind=Kind(notice[2]), evidence=line, summary=notice[3], resolved=resolved)

@@ -1,0 +1,257 @@
+"""Tells apart the launches, restarts, trials and folds that one run's output holds."""
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from cachetools import FIFOCache
+
+from sidecar.job.steps import MAX_ORIGINS, Step, StepTracker
+from sidecar.model import Attempt, Kind
+from sidecar.observations import Reading
+from sidecar.observations.errors import Finding, Milestone
+
+MAX_ATTEMPTS = 1000
+STEPS_AS_PROOF = 3
+"""A line such as "best epoch 1, loss 0.4" looks like a new start too, so a curve must go on this far to be one."""
+LEAST_FALL = 0.3
+"""A loss that had fallen by this share of its first value, and is back near that value, has started again."""
+BACK_NEAR_START = 0.6
+
+Start = Literal["launch", "trial", "loop"]
+"""A new process; a trial or fold that the log announces; or a curve that starts again within one process."""
+
+_TRIAL_TAG = re.compile(r"(?i)(?<![\w/-])(trial|fold)[ _#:=\[]{0,3}(\d{1,6})\b(?!\.\d)")
+# Ray puts this in front of a trial's lines. Its training workers and other actors have other names.
+_RAY_TAG = re.compile(r"\((?:train|objective|func|ImplicitFunc|\w*Trainable)\w* (pid=\d+)")
+
+
+@dataclass(slots=True)
+class _Curve:
+    """Where one origin's readings began and now stand."""
+
+    first: Reading
+    last: Reading
+    first_loss: float | None = None
+    last_loss: float | None = None
+
+
+class AttemptState:
+    def __init__(self, number: int, start: Start) -> None:
+        self.number, self.start = number, start
+        self.name: str | None = None
+        self.announced = start == "trial"
+        """The log calls it a trial or a fold, so others will follow."""
+        self.steps = StepTracker(number)
+        self.first_step: int | None = None
+        self.step_of_last_loss: int | None = None
+        self.advances = 0
+        self.has_errors = False
+        self.ended_at: datetime | None = None
+        self.curves: FIFOCache[tuple[str, int | None], _Curve] = FIFOCache(MAX_ORIGINS)
+
+    @property
+    def last_step(self) -> int | None:
+        """The step of its latest loss, where it shows one: its bar may already count the next attempt's steps."""
+        return self.steps.count.step if self.step_of_last_loss is None else self.step_of_last_loss
+
+    @property
+    def is_empty(self) -> bool:
+        return self.step_of_last_loss is None and not self.curves and not self.has_errors
+
+    @property
+    def is_proven(self) -> bool:
+        return self.start != "loop" or self.advances >= STEPS_AS_PROOF
+
+
+class AttemptTracker:
+    """Decides which attempt each reading and error belongs to.
+
+    A trial is known by a name on its lines or in a heading. Without one, a new attempt begins when the count of steps
+    goes back after an error, when the epochs start again, or when both the steps and the loss are back at their start.
+    A heading only announces an attempt: it begins with its first step or error, so a closing summary begins none.
+    """
+
+    def __init__(self) -> None:
+        self.current = AttemptState(1, "launch")
+        self.all = {1: self.current}
+        self._by_name: dict[str, AttemptState] = {}
+        self._announced: tuple[Start, str | None] | None = None
+        self._after_error: Start | None = None
+        """How a next attempt would start: an error since the last step has ended the process, or only a function."""
+        self._alive_after_error = False
+        self._steps_since_error = 0
+        self._files: FIFOCache[str, tuple[AttemptState, int]] = FIFOCache(MAX_ORIGINS)
+        self._closed = False
+
+    def restore(self, attempts: tuple[Attempt, ...]) -> None:
+        """Carries on from an earlier monitor."""
+        for before, attempt in zip((None, *attempts), attempts, strict=False):
+            start: Start = "launch" if not (attempt.trial and before and before.trial) else "loop"
+            state = self.current = AttemptState(attempt.number, start)
+            state.first_step, state.step_of_last_loss, state.advances = (
+                attempt.first_step,
+                attempt.last_step,
+                STEPS_AS_PROOF,
+            )
+            state.name, state.announced = attempt.name, attempt.trial and attempt.name is not None
+            self.all = {**(self.all if before else {}), attempt.number: state}
+            if attempt.name:
+                self._by_name[attempt.name] = state
+
+    @property
+    def shown(self) -> AttemptState:
+        """The attempt whose progress is the run's."""
+        attempt = self.current
+        while not attempt.is_proven and attempt.number - 1 in self.all:
+            attempt = self.all[attempt.number - 1]
+        return attempt
+
+    def close(self) -> None:
+        """Begins no more attempts. A saved log cannot be lined up with those read before it."""
+        self._closed = True
+
+    def route(self, reading: Reading) -> AttemptState:
+        """The attempt that the reading belongs to, which it may begin."""
+        if reading.from_file:
+            return self._route_row(reading)
+        if not reading.training or self._closed:
+            return self.current
+        if tag := _TRIAL_TAG.search(reading.text):
+            self._enter(f"{tag[1].lower()} {int(tag[2])}", announced=True)
+        elif tag := _RAY_TAG.search(reading.text):
+            self._enter(tag[1], announced=len(self._by_name) > 1 or (self.current.name or tag[1]) != tag[1])
+        elif self._announced and (reading.losses or reading.epoch is not None or self._announced[1]):
+            self._begin(*self._announced)
+        elif reading.losses and (start := self._start_shown_by(reading)):  # a bare bar may be an evaluation's
+            self._begin(start)
+        return self.current
+
+    def note_step(self, attempt: AttemptState, step: Step) -> None:
+        if step.gained is not None and self._after_error:
+            self._alive_after_error = True
+        if not step.training:
+            return
+        reading = step.printed
+        if reading.losses and not reading.from_file:
+            key = reading.source, reading.rank
+            curve = attempt.curves.get(key)
+            if curve is None:
+                curve = attempt.curves[key] = _Curve(reading, reading)
+            curve.last = reading
+            if (loss := step.losses.get(step.main_loss or "")) is not None:
+                curve.first_loss, curve.last_loss = loss if curve.first_loss is None else curve.first_loss, loss
+        if step.gained is not None:
+            advances = max(1, step.count_since(step.position - step.gained))
+            attempt.advances += advances
+            self._steps_since_error += advances
+            if self._steps_since_error > STEPS_AS_PROOF:  # other ranks print a few more
+                self._after_error = None
+        if step.losses and step.number is not None and step.gained is not None:
+            attempt.step_of_last_loss = step.number
+            attempt.first_step = step.number if attempt.first_step is None else attempt.first_step
+
+    def note_finding(self, finding: Finding) -> None:
+        if finding.fatality == "handled" or finding.exit_code == 0:
+            return
+        is_traceback = finding.traceback_origin in ("top", "inside")
+        if self._announced and (self._announced[1] or (is_traceback and self._announced[0] == "launch")):
+            self._begin(*self._announced)
+        elif finding.kind is Kind.TERMINATED and self._after_error == "launch" and self._alive_after_error:
+            self._begin("launch")  # what was stopped had started after the last process ended
+        self.current.has_errors, self._steps_since_error = True, 0
+        if finding.traceback_origin == "top" or finding.exit_code or finding.fatality == "fatal":
+            self._after_error, self._alive_after_error = "launch", False
+        elif is_traceback and not self._after_error:
+            self._after_error = "loop"
+
+    def note_milestone(self, milestone: Milestone) -> None:
+        name, current = milestone.name, self.current
+        match milestone.means:
+            case _ if self._closed:
+                pass
+            case "launch" if self._after_error == "launch":
+                self._announced = "launch", None
+            case "launch_ended":
+                if self._announced == ("launch", None):
+                    self._begin("launch")
+                self._announced = "launch", None
+            case "trial" if name not in self._by_name:
+                self._announced = "trial", name
+            case "trial_ended" if name:
+                if name not in self._by_name and current.name is None:
+                    self._name(current, name, announced=True)
+                elif name not in self._by_name:
+                    self._begin("trial", name)
+                self._announced = "trial", None
+
+    def _route_row(self, reading: Reading) -> AttemptState:
+        """A file lags behind the log: its rows stay with their attempt until they start again, or pass its end."""
+        attempt, last = self._files.get(reading.source, (self.current, 0))
+        step = reading.step
+        if step is None or step < last or step > (attempt.last_step or 0):
+            attempt = self.current
+        if reading.training:
+            self._files[reading.source] = attempt, step or 0
+        return attempt
+
+    def _start_shown_by(self, reading: Reading) -> Start | None:
+        curve = self.current.curves.get((reading.source, reading.rank))
+        if curve is None:
+            return None
+        first, last = curve.first, curve.last
+        if reading.epoch is not None and last.epoch is not None and reading.epoch != last.epoch:
+            went_back = reading.epoch < last.epoch
+            # Ranks that print without a prefix may be one epoch apart.
+            far = last.epoch - reading.epoch >= 2 or (isinstance(last.epoch, float) and last.epoch > 4 * reading.epoch)
+            started_again = far and reading.epoch <= (reading.epoch if first.epoch is None else first.epoch)
+        elif reading.step is not None and last.step is not None:
+            went_back = reading.step < last.step - 1
+            at_start = went_back and last.epoch is None and reading.step <= (first.step or 0)
+            started_again = at_start and _loss_is_back_at_start(curve, reading)
+        else:
+            return None
+        if went_back and self._after_error:
+            return "loop" if self.current.announced else self._after_error
+        return "loop" if started_again else None
+
+    def _enter(self, name: str, *, announced: bool) -> None:
+        """Trials that run side by side take turns."""
+        if name in self._by_name:
+            self.current, self._announced = self._by_name[name], None
+        elif self.current.name is None and (self.current.is_empty or not self.current.is_proven):
+            self._name(self.current, name, announced=announced)
+        else:
+            self.current.announced |= self.current.name is not None
+            self._begin("trial", name)
+
+    def _begin(self, start: Start, name: str | None = None) -> None:
+        if self._closed:
+            return
+        self._announced, self._after_error = None, None
+        if not (self.current.is_empty and self.current.name is None):
+            self.current = AttemptState(max(self.all) + 1, start)
+            self.all[self.current.number] = self.current
+        if len(self.all) > MAX_ATTEMPTS:
+            self._by_name.pop(self.all.pop(min(self.all)).name or "", None)
+        if name:
+            self._name(self.current, name, announced=True)
+
+    def _name(self, attempt: AttemptState, name: str, *, announced: bool) -> None:
+        attempt.name, attempt.announced, self._announced = name, announced, None
+        if attempt.start == "loop":
+            attempt.start = "trial"
+        self._by_name[name] = attempt
+
+
+def _loss_is_back_at_start(curve: _Curve, reading: Reading) -> bool:
+    """Steps alone start again with each epoch, too."""
+    first, last, loss = curve.first_loss, curve.last_loss, next(iter(reading.losses.values()), math.nan)
+    if first is None or last is None or not math.isfinite(loss):
+        return False
+    if not math.isfinite(last):
+        return not math.isfinite(first) or abs(loss - first) <= LEAST_FALL * abs(first)
+    fall = first - last
+    return fall > LEAST_FALL * abs(first) and loss - last > BACK_NEAR_START * fall

@@ -1,0 +1,187 @@
+import pytest
+
+from sidecar.incidents.announcer import Announcer
+from sidecar.model import Kind
+from sidecar.monitor.stop import StopPolicy
+from sidecar.observations import LogChunk, LogEnd
+from sidecar.render.style import Style
+from sidecar.render.verdict import verdict
+from tests.detectors.training import record
+from tests.replay import Replay, scan
+
+CRASH = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n{}\n'
+RESET = CRASH.format("ConnectionResetError: [Errno 104] Connection reset by peer")
+MISSING = CRASH.format("FileNotFoundError: [Errno 2] No such file or directory: 'shard-7'")
+STAMP = "[I 2026-01-05 10:00:00,000]"
+
+
+def steps(first=1, last=40, nan_from=None, line="step {step}/100 loss {loss}"):
+    losses = {step: "nan" if step >= (nan_from or last + 1) else f"{2 / step:.4f}" for step in range(first, last + 1)}
+    return "".join(line.format(step=step, loss=loss) + "\n" for step, loss in losses.items())
+
+
+SWEEPS = {
+    "tagged": lambda n, **bad: steps(line=f"trial {n} step {{step}} loss {{loss}}", **bad),
+    "optuna": lambda n, **bad: steps(**bad) + f"{STAMP} Trial {n} finished with value: 0.1 and parameters: {{}}\n",
+    "hydra": lambda n, **bad: f"[2026-01-05 10:00:00,108][HYDRA] \t#{n} : lr=0.{n}\n" + steps(**bad),
+    "headed": lambda n, **bad: f"====== Trial {n} ======\n" + steps(line="Epoch {step} loss {loss}", **bad),
+}
+
+
+def sweep(form, *bad):
+    return "".join(SWEEPS[form](n, nan_from=21 if n in bad else None) for n in range(4))
+
+
+def watched(text, code=0):
+    job = Replay()
+    for line in text.splitlines():
+        job.print(line)
+        job.wait(0.1)
+    return job.exit(code)
+
+
+def statuses(report):
+    return [attempt.status for attempt in report.attempts]
+
+
+def test_an_ordinary_run_is_one_attempt():
+    (attempt,) = scan(steps()).attempts
+    assert (attempt.number, attempt.name, attempt.first_step, attempt.last_step) == (1, None, 1, 40)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "".join(f"step {step}/20 loss {2 / (20 * epoch + step):.4f}\n" for epoch in range(3) for step in range(1, 21)),
+        "".join(f"epoch {epoch} step {step} loss {2 / step:.4f}\n" for epoch in range(3) for step in range(1, 21)),
+        "".join(f"[rank{rank}]: step {step - 3 * rank} loss 0.5\n" for step in range(9, 40) for rank in (0, 1)),
+        steps(line="epoch {step} loss {loss}") + "Best epoch 1 loss 0.05\n",
+        steps(1, 20) + CRASH.format("KeyError: 3").replace("<module>", "step") + steps(21, 40),
+    ],
+    ids=["epochs without a number", "a running mean", "ranks apart", "a closing summary", "a caught error"],
+)
+def test_what_only_looks_like_a_new_start_is_none(log):
+    assert len(scan(log).attempts) == 1
+
+
+def test_a_closing_summary_does_not_hide_a_nan():
+    report = scan(steps(nan_from=21, line="epoch {step} loss {loss}") + "Best epoch 1 loss 0.05\n")
+    assert (report.root_cause.kind, report.progress.epoch) == (Kind.NAN_LOSS, 40)
+
+
+@pytest.mark.parametrize("read", [scan, watched])
+@pytest.mark.parametrize("form", SWEEPS)
+@pytest.mark.parametrize("bad", [0, 1, 3])
+def test_one_bad_trial_is_a_warning_wherever_it_stands_and_is_named(read, form, bad):
+    report = read(sweep(form, bad))
+    assert (report.status, statuses(report)) == ("degraded", ["failed" if n == bad else "healthy" for n in range(4)])
+    text = verdict(report, Style())
+    assert f"3 of 4 trials are fine; trial {bad} went NaN" in text and "Recovered" not in text
+
+
+@pytest.mark.parametrize("bad", [1, 3])
+def test_a_plain_loop_of_equal_runs_is_a_sweep_too(bad):
+    report = watched("".join(steps(nan_from=21 if n == bad else None) for n in range(4)))
+    assert (report.status, statuses(report).index("failed")) == ("degraded", bad)
+
+
+def test_a_nan_in_the_second_of_two_stages_or_in_the_last_of_appended_runs_fails_the_run():
+    assert watched(steps() + steps(nan_from=21)).status == "failed"
+    assert scan(steps() * 3 + steps(nan_from=21)).status == "failed"
+
+
+@pytest.mark.parametrize("form", SWEEPS)
+def test_a_sweep_fails_if_all_its_trials_did_and_none_caused_another(form):
+    report = scan(sweep(form, 0, 1, 2, 3))
+    assert report.root_cause.kind is Kind.NAN_LOSS and not any(incident.caused_by for incident in report.incidents)
+
+
+def test_a_sweep_fails_if_its_process_did_and_of_that_trials_cause():
+    report = watched(sweep("tagged", 1, 3) + MISSING, code=1)
+    assert (report.root_cause.kind, report.root_cause.attempt) == (Kind.NAN_LOSS, 4)
+
+
+def test_a_trial_that_raised_has_failed_and_the_study_has_not():
+    failure = f"{STAMP} Trial 1 failed with parameters: {{}} because of the following error: KeyError(3).\n"
+    caught = CRASH.format("KeyError: 3").replace("<module>", "_run_trial")
+    report = watched(SWEEPS["optuna"](0) + steps(1, 9) + failure + caught + SWEEPS["optuna"](2))
+    assert (report.status, statuses(report)) == ("degraded", ["healthy", "failed", "healthy"])
+
+
+def test_trials_that_run_side_by_side_are_told_apart():
+    lines = (
+        f"(train_fn pid={70 + n}) step {step} loss {'nan' if n == 1 and step > 20 else 2 / step}\n"
+        for step in range(1, 41)
+        for n in range(3)
+    )
+    report = watched("".join(lines))
+    assert (report.status, statuses(report)) == ("degraded", ["healthy", "failed", "healthy"])
+
+
+@pytest.mark.parametrize("prefix", ["(RayTrainWorker pid=7) ", "(train_fn pid=7) "])
+def test_a_lone_ray_actor_is_no_sweep(prefix):
+    job = Replay()
+    job.print(steps(nan_from=21, line=prefix + "step {step} loss {loss}"))
+    assert job.report.status == "failed"
+
+
+def test_one_trials_nan_stops_nothing_but_is_told_once():
+    job, policy, announcer, told = Replay(), StopPolicy((Kind.NAN_LOSS,)), Announcer(), []
+    for line in sweep("tagged", 0).splitlines():
+        job.print(line)
+        job.wait(1)
+        assert not policy.reason_to_stop(job.report, job.now)
+        told += announcer.update(job.engine.snapshot())
+    assert [(news.event, news.incident.severity) for news in told] == [("opened", "warning")]
+
+
+def test_rows_that_a_file_brings_late_stay_with_their_trial():
+    job = Replay()
+    job.print(SWEEPS["tagged"](0).replace(" loss ", "/40 acc "))
+    job.observe(*(record(step) for step in range(1, 30)))
+    job.print("trial 1 step 1/40\ntrial 1 step 2/40")
+    job.observe(*(record(step, float("nan")) for step in range(30, 41)), *(record(step) for step in range(1, 9)))
+    assert statuses(job.exit(0)) == ["failed", "healthy"]
+
+
+def test_the_last_launch_decides_and_no_cause_crosses_launches():
+    report = scan(steps() + RESET + steps(31, 60) + MISSING)
+    assert "shard-7" in report.root_cause.summary and not any(incident.caused_by for incident in report.incidents)
+    assert [(a.status, a.first_step, a.last_step) for a in report.attempts] == [("failed", 1, 40), ("failed", 31, 60)]
+
+
+def test_a_restart_that_succeeds_is_healthy_and_tells_of_the_earlier_failure():
+    job = Replay()
+    job.print(steps(nan_from=39) + RESET + steps(31, 100))
+    report = job.exit(0)
+    assert (report.status, statuses(report), job.engine.snapshot().steps_total) == (
+        "healthy",
+        ["failed", "healthy"],
+        110,
+    )
+    assert verdict(report, Style()).splitlines()[1].startswith("  Earlier        attempt 1, nan_loss")
+
+
+def test_an_evaluations_bar_after_a_crash_is_no_restart():
+    bar = "".join(f"{10 * n}%|##  | {n}/10 [00:01<00:01,  2.00it/s]\n" for n in range(1, 11))
+    assert scan(steps() + MISSING + bar).status == "failed"
+
+
+def test_a_new_attempts_first_loss_is_no_spike():
+    assert scan(steps(line="Epoch {step} loss {loss}") * 2).incidents == ()
+
+
+def test_an_error_in_a_log_of_its_own_is_not_put_down_to_an_earlier_launch():
+    job = Replay(live=False)
+    for source, text in (("job.err", MISSING), ("job.out", steps(line="Epoch {step} loss {loss}") * 2)):
+        job.observe(LogChunk(source=source, data=text.encode()), LogEnd(source=source))
+    assert job.finish().status == "failed"
+
+
+def test_a_restarted_monitor_keeps_the_trials():
+    first, second = Replay(), Replay()
+    first.print(SWEEPS["tagged"](0) + SWEEPS["tagged"](1, nan_from=21) + SWEEPS["tagged"](2, last=9))
+    second.engine.restore(first.report, 89, first.engine.history())
+    second.print(SWEEPS["tagged"](2, first=10) + SWEEPS["tagged"](3))
+    report = second.exit(0)
+    assert (report.status, statuses(report)) == ("degraded", ["healthy", "failed", "healthy", "healthy"])
