@@ -12,6 +12,14 @@ from tests.record.recording import RUN_ID, recorded
 from tests.replay import START
 
 
+def without_newer_fields(opened, stored):
+    if isinstance(stored, dict):
+        return {key: without_newer_fields(opened[key], value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [without_newer_fields(*pair) for pair in zip(opened, stored, strict=True)]
+    return opened
+
+
 def test_what_is_read_back_is_what_was_recorded(tmp_path):
     report, _ = recorded(tmp_path, [0.5, 0.25, "nan"])
     folder, found = find_run(tmp_path, None, START)
@@ -50,7 +58,7 @@ def test_a_run_recorded_in_format_1_opens_whole(tmp_path, lost):
         (folder / lost).unlink()
     _, report = find_run(tmp_path / "state", "demo", START)
     opened = json.loads(msgspec.json.encode(report))
-    assert {key: opened[key] for key in stored} == stored
+    assert without_newer_fields(opened, stored) == stored
     assert report.root_cause.kind == "nan_loss"
     history = read_series(folder).history
     assert history.losses["loss"][-1] == (150, "nan")
