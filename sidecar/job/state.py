@@ -66,7 +66,7 @@ class JobView(Protocol):
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
-        """The attempt's incidents as they stood before this observation, so that the order of detectors does not matter."""
+        """The attempt's incidents as they stood before this observation, whatever the order of the detectors."""
 
     @property
     def stalled(self) -> bool:
