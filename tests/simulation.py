@@ -46,6 +46,8 @@ class Process:
     """Other threads' stacks, by name."""
     noise: float = 0.0
     """The CPU use of those threads, or of a native thread with no name if there are none."""
+    other_thread: tuple = ("python", Wait.LOCK, False)
+    """That thread's name, its wait, and whether that has a timeout."""
     connections: int = 1
     """Its socket traffic is spread over so many."""
 
@@ -85,14 +87,12 @@ class Process:
         return ProcessSample(**known, cpu_seconds=cpu, io_bytes=int(1 + self.totals["io"]) * own_user)
 
     def detail(self, own_user, ptrace):
-        def thread(id, wait, has_timeout, **counters):
+        def thread(id, name, wait, has_timeout, **counters):
             wait = wait if own_user or wait is Wait.NOTHING else Wait.UNKNOWN
-            return ThreadSample(
-                id=id, name="python", wait=wait, has_timeout=has_timeout if ptrace else None, **counters
-            )
+            return ThreadSample(id=id, name=name, wait=wait, has_timeout=has_timeout if ptrace else None, **counters)
 
-        main = thread(self.pid, self.wait, self.has_timeout, wakeups=int(self.totals["wakeups"]))
-        other = thread(-self.pid, Wait.LOCK, False, wakeups=0, cpu_seconds=self.totals["noise"])
+        main = thread(self.pid, "python", self.wait, self.has_timeout, wakeups=int(self.totals["wakeups"]))
+        other = thread(-self.pid, *self.other_thread, wakeups=0, cpu_seconds=self.totals["noise"])
         sockets = dict.fromkeys(range(self.connections), int(self.totals["socket"] / self.connections))
         return ProcessDetail(
             sample=self.sample(own_user),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum, auto
+from math import inf
 
 from msgspec import Struct
 
@@ -128,7 +129,9 @@ class Classifier:
     """
 
     def __init__(self, earlier: ProcessRoles, later: ProcessRoles, gpus: GpuUse, ranks_seen: set[int]) -> None:
-        self._ended_ranks = ranks_seen - {process.sample.rank for process in later.processes.values()}
+        world_size = max(trainer.sample.world_size or inf for trainer in later.trainers)
+        ended = ranks_seen - {process.sample.rank for process in later.processes.values()}
+        self._ended_ranks = {rank for rank in ended if rank < world_size}  # an earlier stage may have had more
         self._roles, self._trainers, self._gpus, self._seconds = later, later.trainers, gpus, later.at - earlier.at
         self._deltas = {process: ProcessDelta(process, earlier, self._seconds) for process in later.processes.values()}
 
@@ -299,11 +302,13 @@ class Classifier:
         return max(wakers, key=lambda waker: waker.chance, default=None)
 
     def _children_that_could_wake(self, parent: Process) -> list[Process]:
-        """Loader workers and idle compile workers poll all the time, but act only when they are asked to."""
+        """Loader workers, compile workers and a fork server listen all the time, but act only when asked to."""
         found = []
         for child in parent.children:
             if not (child.is_loader_worker or child.task is FrameMeaning.HELPER or child in self._trainers):
-                found += [child, *self._children_that_could_wake(child)]
+                if not (child.main and FrameMeaning.LAUNCHER in child.main.meanings):
+                    found.append(child)
+                found += self._children_that_could_wake(child)
         return found
 
     def _innocence(self, trainer: Process) -> tuple[bool, ...]:

@@ -56,16 +56,19 @@ class StallDetector(Detector):
         self._clock: float | None = None
         self._quiet_since = self.job.now
         self._watched_throughout = False
+        """True if the present silence began with a step and has not been excused, so that its length is known."""
         self._has_processes = self._stopped = False
         self._inspecting = False
         self._step_before_silence: Step | None = None
         self._progress_source = ""
         self._late_steps_at: float | None = None
+        """When a metrics file first showed more steps of a job that is stuck."""
         self._tail = b"\n"
+        """The end of the job's output, which may be a question."""
 
     @property
     def assessment(self) -> Assessment | None:
-        """What this node was last found doing in the present silence. None while the job advances."""
+        """What this node was last found doing in the present silence. None until it has been inspected twice."""
         return self._schedule.assessment
 
     def resume(self) -> None:
@@ -134,6 +137,7 @@ class StallDetector(Detector):
 
     @property
     def _expects_progress(self) -> bool:
+        """True if this node would show steps if there were any."""
         return self._timing.established and not self._progress_is_lost
 
     @property
@@ -181,7 +185,7 @@ class StallDetector(Detector):
         return rate == step.bar_rate and 0 < steps <= rate * FLUSH_SECONDS
 
     def _note_pause(self, began: float, ended: float) -> None:
-        """The job has come back from what the sweeps took for idling, unless inspections found it at work."""
+        """Learns from a pause that has ended. The sweeps' times are used only where no inspection knows better."""
         schedule = self._schedule
         if schedule.idle:
             self._timing.note_pause(self.job.now, ended - schedule.since, schedule.idle.condition)
@@ -194,7 +198,8 @@ class StallDetector(Detector):
         self._stopped = bool(sweep.processes) and sweep.processes[0].state is ProcessState.STOPPED
         was_busy, idle_from = activity.busy, self._surely_idle_since
         activity.sweep(sweep, self._gpus.use, self.job.now)
-        if was_busy or not activity.busy:
+        began_to_work = activity.busy and not was_busy
+        if not began_to_work:
             return
         if self.store.is_open(KEY):
             self._set_stalled_since(None)

@@ -174,7 +174,8 @@ def _prospect(assessment: Assessment) -> str:
     if waker.process is culprit and waker.thread is culprit.main and waker.wait is culprit.wait:
         return "Such a wait may end by itself."
     who = "another thread" if waker.process is culprit else f"process {waker.process.pid} ({waker.process.sample.name})"
-    return f"It may go on by itself, since {who} is {_BLOCKED.get(waker.wait, 'active')}{_at(waker.thread)}."
+    doing = "in a wait that ends" if waker.wait is Wait.LOCK else _BLOCKED.get(waker.wait, "active")
+    return f"It may go on by itself, since {who} is {doing}{_at(waker.thread)}."
 
 
 def _waiting(assessment: Assessment, shown: Process) -> _Words:

@@ -216,3 +216,26 @@ def test_a_node_that_prints_nothing_can_be_told_that_training_has_begun():
     job.is_quiet_for(40 * MINUTE)
     job.starve(job.trainer).poll(FETCHING)
     assert job.within(30).kind is Kind.DATALOADER_STALL
+
+
+def test_gloos_thread_shows_a_collective_that_has_no_frame():
+    job = Job(ranks=1, world_size=2).train(30)
+    job.trainer.do(Wait.LOCK, ("step (/app/train.py:8) work.wait()", LOOP))
+    job.trainer.other_thread = ("pt_gloo_runloop", Wait.LOCK, True)
+    assert job.within(65, Severity.WARNING).details["condition"] == "waiting_for_node"
+
+
+@pytest.mark.parametrize(("wait", "seconds"), [(Wait.SOCKET, 600), (Wait.SLEEP, 20)])
+def test_a_native_thread_may_wake_the_job_only_if_it_awaits_an_answer(wait, seconds):
+    job = Job().train(30)
+    job.trainer.deadlock()
+    job.trainer.other_thread = ("tokio-runtime-w", wait, True)
+    assert job.seconds_until()[Severity.CRITICAL] == pytest.approx(seconds, abs=6)
+
+
+def test_the_ranks_of_an_earlier_and_larger_stage_are_not_missed():
+    job = Job(ranks=4).train(30)
+    del job.processes[2:]
+    job.trainer.world_size = 1
+    job.trainer.do(Wait.LOCK, ALL_REDUCE)
+    assert "has exited" not in job.within(30).summary

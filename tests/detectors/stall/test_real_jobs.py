@@ -45,7 +45,7 @@ def test_under_torchrun_the_rank_that_is_not_waiting_is_blamed(lab, fault, kind)
     watched = lab.watch(job("ddp", "--fault", fault, "--bad-rank", 1), *SOON)
     incident = verdict(lab, watched, kind)
     assert (incident["rank"], incident["details"]["waiting_ranks"]) == (1, [0])
-    assert "common.py" in incident["summary"]
+    assert "common.py" in incident["summary"] and incident["details"]["condition"] in ("stuck", "starved")
     assert ("worker_pid" in incident["details"]) == (kind == "dataloader_stall")
 
 
@@ -102,5 +102,5 @@ def test_keras_and_paddle_loader_stalls_name_the_line(lab, name, workers):
 @pytest.mark.parametrize("name", ["keras", "paddle"])
 def test_keras_and_paddle_deadlocks_are_no_loader_stalls(lab, name):
     watched = lab.watch(job(name, "--fault", "hang"), *SOON)
-    verdict(lab, watched, "hang")
+    assert verdict(lab, watched, "hang")["details"]["condition"] == "stuck"
     assert not watched.incident("dataloader_stall")

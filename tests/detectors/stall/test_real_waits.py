@@ -58,6 +58,8 @@ HEALTHY = {
     "process pool": "import multiprocessing as mp; mp.get_context('fork').Pool(2).apply(doze)",
     "queue fed by a process that sleeps": "import multiprocessing as mp; mp = mp.get_context('fork'); mp.Process(target=doze).start(); mp.Queue().get()",
     "child fed by its parent's thread": "import multiprocessing as mp; child = mp.get_context('fork').Process(target=forever); child.start(); spawn(doze); child.join()",
+    "server that awaits a callback": "import socketserver as s; spawn(s.TCPServer(('127.0.0.1', 0), None).serve_forever); forever()",
+    "timer": "done = threading.Event(); threading.Timer(9999, done.set).start(); done.wait()",
     "shell between two stages": "os.execlp('bash', 'bash', '-c', 'sleep 9999; echo next')",
     "user's code in a tracker's thread": "import sys; sys.path.insert(0, os.path.abspath('site-packages')); from wandb import agent; spawn(agent.run, doze); forever()",
 }  # fmt: skip
@@ -70,6 +72,8 @@ DEADLOCKED = {
     "thread pool that awaits itself": "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(lambda: pool.submit(int).result()).result()",
     "process pool": "import multiprocessing as mp; mp.get_context('fork').Pool(2).apply(forever)",
     "process pool executor": "from concurrent.futures import ProcessPoolExecutor; import multiprocessing as mp; ProcessPoolExecutor(1, mp.get_context('fork')).submit(forever).result()",
+    "process pool of a fork server": "import multiprocessing as mp\nif __name__ == '__main__': mp.get_context('forkserver').Pool(1).apply(forever)",
+    "process manager's queue": "import multiprocessing as mp; mp.get_context('fork').Manager().Queue().get()",
     "process queue": "import multiprocessing as mp; mp.Queue().get()",
     "both ends of a pipe receive": "import multiprocessing as mp; ours, theirs = mp.Pipe(); mp.get_context('fork').Process(target=theirs.recv).start(); ours.recv()",
     "child's output is never read": "import subprocess; subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()",
@@ -156,7 +160,7 @@ def test_a_deadlock_is_critical_at_once(inspections, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_without_ptrace_a_wait_that_may_end_is_not_critical_for_minutes(inspections, name):
-    timeout_is_hidden = name.endswith("with a timeout")
+    timeout_is_hidden = name.endswith(("with a timeout", "timer"))
     seconds = Replayed(inspections[("healthy", name), False]).seconds_until()[Severity.CRITICAL]
     assert seconds == pytest.approx(3 * MINUTE if timeout_is_hidden else 10 * MINUTE, abs=10)
 
@@ -164,6 +168,8 @@ def test_without_ptrace_a_wait_that_may_end_is_not_critical_for_minutes(inspecti
 @pytest.mark.parametrize("name", DEADLOCKED)
 def test_without_ptrace_a_deadlock_is_critical_within_minutes(inspections, name):
     # These poll, read a socket or have threads that sleep, and only ptrace shows that to be of no help.
-    looks_healthy = name.startswith(("process pool", "both ends", "asyncio", "beside a tracker", "beside a heartbeat"))
+    looks_healthy = name.startswith(
+        ("process pool", "process manager", "both ends", "asyncio", "beside a tracker", "beside a heartbeat")
+    )
     seconds = Replayed(inspections[("deadlocked", name), False]).seconds_until()[Severity.CRITICAL]
     assert seconds <= (10 if looks_healthy else 3) * MINUTE + 10
