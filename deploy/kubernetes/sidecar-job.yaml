@@ -68,9 +68,9 @@ spec:
             - {name: shm, mountPath: /dev/shm} # yours
             - {name: sidecar-tool, mountPath: /opt/sidecar, readOnly: true}
             - {name: sidecar-capture, mountPath: /run/sidecar-capture}
-          resources: # yours (4 cores and 16Gi here), plus 64Mi
-            requests: {cpu: "4", memory: 16448Mi, nvidia.com/gpu: 1}
-            limits: {cpu: "4", memory: 16448Mi, nvidia.com/gpu: 1}
+          resources: # yours (4 cores and 16Gi here), plus 80Mi
+            requests: {cpu: "4", memory: 16464Mi, nvidia.com/gpu: 1}
+            limits: {cpu: "4", memory: 16464Mi, nvidia.com/gpu: 1}
           securityContext: # yours
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -105,8 +105,8 @@ def test_a_sidecar_outlives_a_kill_of_the_whole_training_container(train):
     state = "import json; print(json.load(open('/run/sidecar-capture/job.json'))['pid'])"
     job.run_in("trainer", "sh", "-c", f"kill -KILL $(cut -d' ' -f4 /proc/$(python -c \"{state}\")/stat)")
     assert job.ended("trainer")["exitCode"] == 137
-    assert "host_oom" in job.verdict()
-    assert_one_page(job, prometheus, "host_oom")
+    assert "killed by SIGKILL" in job.verdict()
+    assert_one_page(job, prometheus, "exit_error")  # not host_oom: the kernel has counted no such kill
     assert prometheus.last("sidecar_job_exit_code") == 137
 
 

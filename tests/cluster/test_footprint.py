@@ -11,7 +11,7 @@ from tests.cluster.scraper import Scraper
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 USAGE = Path(__file__).with_name("usage.py").read_text()
 # What the manifests add to the trainer's own request, in MiB.
-WRAPPED_ALLOWANCE, CAPTURE_ALLOWANCE = 192, 64 - 32  # the logs may take 32
+WRAPPED_ALLOWANCE, CAPTURE_ALLOWANCE = 192, 80 - 32  # the logs may take 32
 
 
 @pytest.mark.parametrize("shape", ["wrapped", "sidecar"])
