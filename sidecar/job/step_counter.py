@@ -151,6 +151,8 @@ class TrainingBar:
         """The bar that is taken for training is part of the way through."""
         self._once_led: deque[int] = deque(maxlen=MAX_BAR_TOTALS)
         self._latest = 0, 0
+        self._longest_in_epoch: int | None = None
+        """The largest total since a line that announced an epoch, in a log that has such lines."""
 
     def admits(self, reading: Reading) -> bool:
         """False for a bar that must not count as training."""
@@ -160,8 +162,14 @@ class TrainingBar:
         if reading.losses or (reading.epoch is not None and step is not None):
             self._learn(step, total)
             return True
+        if step is None and reading.epoch is not None:
+            self._longest_in_epoch = 0
         if step is None or total is None:
             return True
+        if self._longest_in_epoch is not None:
+            if total < self._longest_in_epoch and self._longest_in_epoch == self._training:
+                return False  # the epoch's validation
+            self._longest_in_epoch = max(self._longest_in_epoch, total)
         self._latest = step, total
         if total != self._training:
             if self._settled or (self._running and total not in self._once_led):

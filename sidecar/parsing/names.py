@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
@@ -55,15 +56,19 @@ def word_set(text: str) -> frozenset[str]:
 VALIDATION_WORDS = word_set(
     "val valid validation validate validating eval evaluation evaluate evaluating test testing dev cv holdout"
     " vali vld va tst te devel valset validset testset heldout oof valloss validloss testloss evalloss vloss tel"
+    " validacion validacao validazione validierung evaluacion prueba teste валидация валидации тест"
     " 验证 驗證 検証 검증 测试 測試 テスト 테스트 评估"
 )
-TRAINING_WORDS = word_set("train training trn tr trainer 训练")
+TRAINING_WORDS = word_set(
+    "train training trn tr trainer entrenamiento entrainement treino treinamento addestramento обучение обучения 训练"
+)
 _AVERAGE_WORDS = word_set(
     "avg average averaged ave aver mean median running smoothed ema moving epoch avr cumulative cum 平均"
 )
 _TOTAL_WORDS = word_set("total tot all overall sum totalloss 总")
-_PLAIN_WORDS = word_set(
-    "loss losses cost 损失 損失 손실 batch minibatch mini step iter current cur lm reduced global tok token s the"
+_FOREIGN_LOSS_WORDS = word_set("perdida perda perte perdita verlust потери потеря лосс 损失 損失 손실")
+_PLAIN_WORDS = _FOREIGN_LOSS_WORDS | word_set(
+    "loss losses cost function batch minibatch mini step iter current cur lm reduced global tok token s the"
     " metrics metric stats charts scalar scalars main trl"
 )
 _BOOKKEEPING_WORDS = word_set(
@@ -71,12 +76,14 @@ _BOOKKEEPING_WORDS = word_set(
     " baseline improved improvement decreased increased"
 )
 _SETTING_ENDINGS = word_set(
-    "weight weights w8 coef coeff coefficient lambda factor ratio threshold thresh thr patience type fn func function"
+    "weight weights w8 coef coeff coefficient lambda factor ratio threshold thresh thr patience type fn func"
     " time ms count cnt std var variance window alpha beta gamma eps epsilon delta margin multiplier mult clip cap"
     " limit interval freq frequency steps iters epochs period only tolerance tol diff change decay size shape"
     " temperature smoothing scaling isnan nan finite"
 )
-_OTHER_LOSS_WORDS = word_set("crossentropy smoothl nll xent trl tel errd errg lbox lcls lobj elbo 损失 損失 손실")
+_OTHER_LOSS_WORDS = _FOREIGN_LOSS_WORDS | word_set(
+    "crossentropy smoothl nll xent trl tel errd errg lbox lcls lobj elbo"
+)
 _METRIC_WORDS = word_set("acc accuracy precision recall auc psnr")
 _ERROR_METRICS = word_set("rmse mse mae l ce rmsle")
 _STEP_NAMES = (
@@ -90,7 +97,10 @@ _NAMES = {
     **{name: NameMeaning(Quantity.STEP, preference=order) for order, names in enumerate(_STEP_NAMES) for name in names},
     **dict.fromkeys(word_set("totalsteps maxsteps maxiter maxiters totaliters"), NameMeaning(Quantity.TOTAL_STEPS)),
     **dict.fromkeys(
-        word_set("epoch epch epoc currentepoch epochid epochidx epochnum passid 轮次 轮"), NameMeaning(Quantity.EPOCH)
+        word_set(
+            "epoch epch epoc epoca epoque epoche эпоха 에폭 에포크 エポック currentepoch epochid epochidx epochnum passid 轮次 轮"
+        ),
+        NameMeaning(Quantity.EPOCH),
     ),
     **dict.fromkeys(word_set("epochs ep pass"), NameMeaning(Quantity.EPOCH, preference=1)),
     **dict.fromkeys(
@@ -98,15 +108,18 @@ _NAMES = {
     ),
 }
 _WORD = re.compile(
-    r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
-    r"|验证|驗證|検証|검증|测试|測試|テスト|테스트|评估|训练|平均|损失|損失|손실|学习率|迭代|批次|步数?|轮次?|总"
+    r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[\u0410-\u044f]+"
+    r"|验证|驗證|検証|검증|测试|測試|テスト|테스트|评估|训练|平均|损失|損失|손실|에폭|에포크|エポック|学习率|迭代|批次|步数?|轮次?|总"
 )
+_ACCENTED = re.compile("[À-ž]")
 _LOSS_WORD = re.compile(r"(?!gloss(?:ary|y)|floss|lossless|lossy)(?:[a-z]*loss(?:es)?|loss[a-z]+)")
 _BASICSR_TERM = re.compile(r"l_(?:[gd]_[a-z]+|pix|percep|style|total)")
 
 
 def words_of(name: str) -> list[str]:
     """`RPNLogLoss/train_1` gives rpn, log, loss, train."""
+    if not name.isascii():
+        name = _ACCENTED.sub(lambda letter: unicodedata.normalize("NFD", letter[0])[0], name)
     return [word.lower() for word in _WORD.findall(name)]
 
 
@@ -139,7 +152,7 @@ def _is_loss(name: str, words: list[str], core: list[str]) -> bool:
     if any(word in _OTHER_LOSS_WORDS or _LOSS_WORD.fullmatch(word) for word in words) or _BASICSR_TERM.fullmatch(name):
         return True
     plain = [word for word in core if word == "epoch" or word not in _AVERAGE_WORDS | {"s", "total", "current"}]
-    if plain in (["cost"], ["cross", "entropy"], ["smooth", "l"], ["err", "d"], ["err", "g"]):
+    if plain in (["cost"], ["cross", "entropy"], ["cross", "ent"], ["smooth", "l"], ["err", "d"], ["err", "g"]):
         return True
     # Boosting libraries name the objective after its formula: `train-rmse`, `training's l2`.
     return len(plain) == 1 and plain[0] in _ERROR_METRICS and len(core) < len(words)
@@ -170,14 +183,19 @@ def standing_of(name: str) -> int:
     return meaning.preference if meaning and meaning.quantity is Quantity.LOSS else Standing.TERM
 
 
+def loss_order(name: str) -> tuple[int, bool]:
+    """Sorts the main loss first. Among terms, `actor/loss` is the sum of `actor/pg_loss` and its like."""
+    return standing_of(name), not name.endswith("/loss")
+
+
 def main_loss(names: Iterable[str]) -> str:
     """The total, else the plain loss, else the first term."""
-    return min(names, key=standing_of)
+    return min(names, key=loss_order)
 
 
 def without_averages(losses: Mapping[str, float]) -> dict[str, float]:
     """At most `MAX_LOSS_NAMES`, the main one first, and no running average beside the value itself."""
-    names = sorted(losses, key=standing_of)
+    names = sorted(losses, key=loss_order)
     if len(names) > MAX_LOSS_NAMES:  # no NaN may be among those left out
         names[1:] = sorted(names[1:], key=lambda name: math.isfinite(losses[name]))[: MAX_LOSS_NAMES - 1]
     if names and standing_of(names[0]) < Standing.AVERAGE:

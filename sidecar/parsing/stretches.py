@@ -35,6 +35,10 @@ class Columns(NamedTuple):
     """Any number that changes whenever another loss turns, or stops being, finite."""
     is_bar: bool = False
 
+    @property
+    def has_values(self) -> bool:
+        return any(column is not None for column in (self.loss, self.grad_norm, self.other_losses))
+
 
 class StretchFinder:
     """Follows one kind of reading, such as one format of one rank, from chunk to chunk.
@@ -53,7 +57,7 @@ class StretchFinder:
             events = np.zeros(columns.rows, bool)
             events[1:] = _counter_events(columns)
             self._mark(events, np.zeros(1, np.intp), self._take_owed())
-            if columns.loss is not None or columns.grad_norm is not None:
+            if columns.has_values:
                 self._mark(events, self._changes(columns), ROWS_AFTER_A_CHANGE)
             if columns.loss is not None:
                 self._mark(events, self._leaps(columns.loss), ROWS_AFTER_A_LEAP)

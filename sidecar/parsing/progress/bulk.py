@@ -159,7 +159,9 @@ def _series_of(
         head, part = order[first], order[first:last] if keys else slice(None)
         kind = all_kinds[kind_of_row[head]]
         own = {field: column[part] for field in kind.fields if (column := values[field]) is not None}
-        columns = Columns(last - first, **own, other_losses=non_finite[part], is_bar=kind.is_bar)
+        columns = Columns(
+            last - first, **own, other_losses=non_finite[part] if kind.has_losses else None, is_bar=kind.is_bar
+        )
         series.append(_Series(_SeriesKey(kind, float(rank[head]), float(name[head])), rows[part], columns))
     return series
 

@@ -15,6 +15,7 @@ _ASSIGNED = re.compile(r"[:=：]\W{0,4}$|(?:step|iter|epoch|batch)[\[(]?$")
 _EPOCH_HEADING = re.compile(r"\b(?:Epoch|EPOCH) *[:：] *$")  # settings are in lower case
 _EXPRESSION = re.compile(r" ?[*+] ?[\w(]| [-/] [\w.]+(?:[(\[]|$)")
 _WORD_WITHOUT_VALUE = re.compile(r" [A-Za-z]++(?![\w/]* ?[:=]? *[-0])")
+_SENTENCE_AFTER_A_COUNT = re.compile(r"0[:.)*]{1,3} \**[A-Za-z]++(?:,? [A-Za-z]++){2}")
 _WORD_BEFORE_WORD = re.compile(r"(?<!\S)[A-Za-z]++(?= [A-Za-z])")
 
 _TRAINING_BAR = word_set(
@@ -53,6 +54,11 @@ def is_prose(text: str, words: str, field: Field) -> bool:
     if field.label.rstrip().endswith((" is", " was")) or _WORD_WITHOUT_VALUE.match(text[field.end : field.end + 40]):
         return True
     return len(_WORD_BEFORE_WORD.findall(words)) > _MAX_WORDS_AROUND_A_LONE_VALUE
+
+
+def is_sentence(words: str) -> bool:
+    """`Step 2: Add up the bags`, as a language model writes it."""
+    return _SENTENCE_AFTER_A_COUNT.search(words) is not None
 
 
 def trust_in_counters(counters: list[Field], *, measured: bool) -> Trust | None:

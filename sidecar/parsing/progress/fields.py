@@ -6,7 +6,16 @@ from enum import Enum, auto
 from itertools import pairwise
 from operator import attrgetter
 
-from sidecar.parsing.names import COUNTERS, TRAINING_WORDS, NameMeaning, Quantity, Standing, meaning_of
+from sidecar.parsing.names import (
+    COUNTERS,
+    TRAINING_WORDS,
+    VALIDATION_WORDS,
+    NameMeaning,
+    Quantity,
+    Standing,
+    meaning_of,
+    words_of,
+)
 from sidecar.parsing.numbers import INTEGER, VALUE, Span
 from sidecar.parsing.progress.formats import ProgressFormats, compile_rule
 from sidecar.parsing.progress.labels import ELSEWHERE, FILLERS, Label, read_label
@@ -37,7 +46,17 @@ _STEP_UNIT = re.compile(r" (?:training )?(?:steps?|iter(?:ation)?s|batches)\b(?!
 _LIKELY_TERM = re.compile(
     r"total|tot|[dg](?:_\w+)?|\w+_[lc]|l0|l_\w+|kld?|kl_\w+|rec(?:on)?|adv|gan|b?ce|ctc|mse|cls|reg|b?box|obj|mel"
     r"|loc|cla|conf|(?:cycle|idt)_\w+|(?:un)?sup|hm|wh|dfl|recons?_\w+|(?:disc|gen)(?:riminator|erator)?"
-    r"|(?:train(?:ing)?[ _/-])?(?:ppl|perplexity)|rmse"
+    r"|(?:train(?:ing)?[ _/-])?(?:ppl|perplexity|err(?:or)?|objective|bp[bcd])|rmse|train(?:ing)?|trn|[jl]|误差"
+)
+_LIST_OF_LOSSES = re.compile(
+    r"(?i)(?P<name>\w*(?:losses|loss(?:_dict|_terms)?(?=\W{1,5}\{)))['\"]? ?"
+    r"[-:=({][\s:=({'\"]*+[\w /.-]{1,40}['\"]? ?[:=]? ?$"
+)
+# Figures that are undefined now and then in a healthy run, or that no update depends on.
+_NOT_A_LOSS = re.compile(
+    r"acc|prec|recall|sens|spec|f0|\bf\b|au[cpr]|roc|iou|dice|\b[mb]?ap|top|score|bleu|rouge|[wce]er\b|psnr|ssim|fid|corr|pears"
+    r"|spear|mcc|kappa|\br0?\b|rew|return|success|win|len|eps|ratio|rate|frac|var|std|min|max|best|last|prev|time|eta|sec"
+    r"|speed|/s|fps|ips|flop|mfu|mem|scale|norm|grad|lr|temp|weight|metric|mean|avg|ppl|perplex"
 )
 _SECONDS = re.compile(r" ?(?:m?s|sec(?:ond)?s?|min(?:ute)?s?)(?![\w/:=])")
 
@@ -80,6 +99,10 @@ class Field:
     """The text since the previous number."""
     held_out: bool = False
     """It is a validation value, by its name or by a word such as "Test" before it."""
+    begins_line: bool = False
+    """It is the first value of a line that was glued to the end of a bar."""
+    may_be_loss: bool = False
+    """Its name says nothing, neither that it is a loss nor that it is something else."""
 
     def is_a(self, quantity: Quantity) -> bool:
         return self.meaning is not None and self.meaning.quantity is quantity
@@ -107,7 +130,8 @@ def fields_of(shape: str, formats: ProgressFormats) -> tuple[str, list[Field]]:
     _name_by_label(text, fields)
     _name_losses_before_counters(text, fields)
     _name_counters_by_position(text, fields)
-    _name_terms(text, fields)
+    _name_listed_losses(text, fields)
+    _guess_losses(text, fields)
     return text, fields
 
 
@@ -130,6 +154,7 @@ def _fields_by_rule(text: str, formats: ProgressFormats) -> tuple[str, list[Fiel
 def _name_by_label(text: str, fields: list[Field]) -> None:
     done, held_out = 0, False
     counters: set[str] = set()
+    in_held_out_bar = after_held_out_bar = False
     for field in fields:
         start = max(done, field.start - _LABEL_CHARS)
         field.label, done = text[start : field.start], field.end
@@ -137,7 +162,13 @@ def _name_by_label(text: str, fields: list[Field]) -> None:
         if label.meaning and label.meaning.quantity in COUNTERS:
             held_out = held_out and label.key not in counters  # a counter that comes again begins a glued line
             counters.add(label.key)
+        after_held_out_bar |= in_held_out_bar and field.label.count("]") > field.label.partition("]")[0].count("[")
+        if after_held_out_bar and label.meaning:
+            field.begins_line = label.meaning.quantity in COUNTERS or label.training is True
+            held_out = held_out and not field.begins_line
+            in_held_out_bar = after_held_out_bar = False
         field.held_out = held_out = held_out if label.training is None else not label.training
+        in_held_out_bar |= held_out and field.form is Form.BAR
         if field.form is Form.UNNAMED:
             field.take(label, start, label.meaning if label.meaning and _fits(label.meaning, text, field) else None)
             if field.is_a(Quantity.STEP) and _THOUSANDS.match(text, field.end):
@@ -199,7 +230,9 @@ def _is_whole(text: str, field: Field) -> bool:
 
 
 def _is_a_count(text: str, field: Field, *, is_first: bool) -> bool:
-    if field.total:  # but not `Accuracy: 98/100` or `98% (98/100)`
+    if field.total:  # but not `Accuracy: 98/100`, `98% (98/100)` or `20 / 6 = 3.3`
+        if text.startswith(("= 0", " = 0", "=0"), field.end):
+            return False
         return field.key.rpartition(" ")[2] in _BEFORE_A_FRACTION and (is_first or not field.label.endswith("("))
     if field.label.endswith("[") and _NAME_AFTER_BRACKET.match(text, field.end):
         return field.key in _BEFORE_A_FRACTION
@@ -208,8 +241,8 @@ def _is_a_count(text: str, field: Field, *, is_first: bool) -> bool:
     return is_first and text.startswith((" |", "|"), field.end) and not any(map(str.isalpha, field.label))
 
 
-def _name_terms(text: str, fields: list[Field]) -> None:
-    """The rest of `Losses: [0.1, 0.2]`; and, on a step's line that names no loss, terms such as `D_A` and `kl`."""
+def _name_listed_losses(text: str, fields: list[Field]) -> None:
+    """The rest of `Losses: [0.1, 0.2]`, and the entries of `losses = {'adv': 0.1, 'pix': 0.2}`."""
     count = 0
     for before, field in pairwise(fields):
         is_listed = before.is_a(Quantity.LOSS) and (count or before.label.rstrip().endswith("["))
@@ -217,18 +250,46 @@ def _name_terms(text: str, fields: list[Field]) -> None:
         if count:
             field.meaning, field.held_out = NameMeaning(Quantity.LOSS, preference=Standing.TERM), before.held_out
             field.name = field.key = f"loss[{count}]"
-    if any(field.is_a(Quantity.LOSS) for field in fields) or "reward" in text.lower():
+    listed: NameMeaning | None = None
+    for field in fields:
+        if "oss" in field.label and (heading := _LIST_OF_LOSSES.search(field.label)):
+            listed = meaning_of(heading["name"])
+        elif any(end in field.label for end in "}]|") or (field.meaning and not field.is_a(Quantity.LOSS)):
+            listed = None
+        if listed and listed.quantity is Quantity.LOSS and _may_be_loss(text, field):
+            field.meaning, field.form = _term_called(field.key), Form.NAMED
+            field.held_out |= listed.validation
+
+
+def _guess_losses(text: str, fields: list[Field]) -> None:
+    """On a step's line that names no loss, terms such as `D_A`, `kl` and `train` are taken for it."""
+    if "reward" in text.lower():
         return
     terms = [field for field in fields if not field.meaning and _is_likely_term(text, field)]
     is_list = len(terms) > 1 and ("loss: " in text or any(field.form is Form.BAR for field in fields))
-    if is_list or any(map(_is_counter, fields)):
+    if not any(field.is_a(Quantity.LOSS) for field in fields) and (is_list or any(map(_is_counter, fields))):
         for field in terms:
-            standing = Standing.TOTAL if field.key in ("total", "tot") else Standing.TERM
-            field.meaning, field.form = NameMeaning(Quantity.LOSS, preference=standing), Form.GUESSED
+            field.meaning, field.form = _term_called(field.key), Form.GUESSED
+    for field in fields:
+        field.may_be_loss = not field.held_out and _may_be_loss(text, field)
+
+
+def _term_called(key: str) -> NameMeaning:
+    return NameMeaning(Quantity.LOSS, preference=Standing.TOTAL if key in ("total", "tot") else Standing.TERM)
+
+
+def _may_be_loss(text: str, field: Field) -> bool:
+    if field.meaning or field.total or _is_whole(text, field) or not any(map(str.isalpha, field.key)):
+        return False
+    if _SECONDS.match(text, field.end) or _DURATION_OR_SHARE.match(text, field.end):
+        return False
+    return not _NOT_A_LOSS.search(field.key) and VALIDATION_WORDS.isdisjoint(words_of(field.key))
 
 
 def _is_likely_term(text: str, field: Field) -> bool:
     if not _LIKELY_TERM.fullmatch(field.key) or _is_whole(text, field) or _SECONDS.match(text, field.end):
+        return False
+    if text.startswith("%", field.end):
         return False
     # The perplexity of a large but finite loss overflows.
     return "inf" not in text[slice(*field.value)].lower() or not field.key.endswith(("ppl", "perplexity"))

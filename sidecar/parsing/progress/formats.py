@@ -22,6 +22,7 @@ _PLACEHOLDERS = {
     "step_of_total": rf"(?<![\d.])(?P<step>{_AMOUNT}) ?/ ?(?P<total>{_AMOUNT}|\?|--)",
     "tqdm_clock": r"\[\d{1,4}:\d\d(?::\d\d)?(?:<[\d:?]{1,12})?(?:, {1,4}[\d.?]{1,12}[kMG]? ?[\w/]{1,24})?",
     "launcher_tag": r"\[\d{1,6},\d{1,6}\]<std(?:out|err)>|\(\w{1,40} pid=[^)]{0,60}\)",
+    "container_tag": r"[A-Za-z][\w.-]{0,60}[-_]\d{1,3} {1,40}\|(?= )",
     "file_type": _FILE_TYPES,
 }
 _PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import dataclass
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -22,10 +23,18 @@ MAX_WORDINGS = 256
 LARGE_SCALE = 128
 READINGS_UNDER_A_HEADING = 8
 """This many losses with no step after a line such as "Evaluating" are the evaluation's."""
+NANS_OF_AN_UNNAMED_LOSS = 2
 _NOT_BELIEVED = {
     Trust.IF_COUNTING: "the number may be a setting, and is believed once it has been seen to grow",
     Trust.IF_FAMILIAR: "it reads like prose, and no finite loss was printed in the same words",
 }
+
+
+@dataclass(slots=True)
+class _UnnamedValue:
+    was_finite: bool = False
+    nans_in_a_row: int = 0
+    is_loss: bool = False
 
 
 class Interpreter:
@@ -43,6 +52,8 @@ class Interpreter:
         self._wordings: LRUCache[str, float | None] = LRUCache(MAX_WORDINGS)
         """Those that were seen with a finite loss, and the last count of those that may be counters."""
         self._has_plain_loss = False
+        self._has_numbered_loss = False
+        self._unnamed: LRUCache[str, _UnnamedValue] = LRUCache(MAX_WORDINGS)
         self._average_was_finite = True
         self._has_counters = False
         self._after_heading = 0
@@ -145,6 +156,10 @@ class Interpreter:
         if layout.bar and not layout.unknown_bar:
             self._bare_total = total if layout.training and not step else None
         may_train = layout.training or (layout.unknown_bar and total is not None and total == self._bare_total)
+        if losses and not layout.training and self._after_heading == 1:
+            self._after_heading = 0
+        if layout.is_prose and not losses and self._has_numbered_loss:
+            may_train = False
         training = may_train and not self._is_evaluation(layout, step, total, epoch)
         if training and layout.lone_step is not None:
             # Of `total_timesteps`, `iterations` and `n_updates`, each on its own line, one is the step.
@@ -157,6 +172,9 @@ class Interpreter:
             if step is None and epoch is None:
                 return None, set_aside
             losses = {}
+        self._has_numbered_loss |= training and bool(losses) and step is not None
+        if training and layout.unnamed and (losses or not self._has_plain_loss):
+            losses |= self._unnamed_losses(layout, text)
         if training and epoch is not None:
             total_epochs = as_counter(_value(text, layout.total_epochs)) or self._total_epochs
             self._total_epochs = total_epochs if total_epochs and epoch <= total_epochs else None
@@ -177,6 +195,21 @@ class Interpreter:
         )
         return reading, set_aside
 
+    def _unnamed_losses(self, layout: ReadingLayout, text: str) -> dict[str, float]:
+        """Whatever it is called, a value that was finite and now stays NaN is taken for a loss from then on."""
+        losses = {}
+        for (start, end), span in layout.unnamed:
+            name, value = text[start:end], _value(text, span) or 0.0
+            known = self._unnamed.setdefault(name, _UnnamedValue())
+            known.nans_in_a_row = known.nans_in_a_row + 1 if math.isnan(value) else 0
+            if math.isfinite(value):
+                known.was_finite = True
+            if known.was_finite and known.nans_in_a_row >= NANS_OF_AN_UNNAMED_LOSS:
+                known.is_loss = True
+            if known.is_loss:
+                losses[name] = value
+        return losses
+
     def _believes(self, layout: ReadingLayout, count: float | None) -> bool:
         if layout.trust is Trust.IF_FAMILIAR:
             return layout.wording in self._wordings
@@ -190,6 +223,9 @@ class Interpreter:
             if not (self._after_heading and self._has_counters):
                 return False
             self._after_heading -= 1
+            return True
+        if self._after_heading and layout.bar and not (total or layout.losses or epoch is not None):
+            self._after_heading = 1  # the evaluation's own bar, which its loss follows
             return True
         is_suspect = self._after_heading or (layout.bar is Form.KERAS_BAR and epoch is None)
         if is_suspect and total and self._training_total not in (None, total) and epoch in (None, self._epoch):
@@ -212,10 +248,12 @@ class Interpreter:
         """Why the losses do not count. Where the loss itself is printed, its average is news only when it turns NaN."""
         if layout.bar and step == 0 and not self._has_plain_loss and not all_finite(losses):
             return SetAside(layout.rule, "before the first step, a bar's loss is the mean of nothing")
+        if layout.is_prose and self._has_numbered_loss:
+            return SetAside(layout.rule, "it reads like prose, and the log has losses with their steps")
         if layout.guessed:
             return SetAside(layout.rule, "the log has a loss that is called so") if self._has_plain_loss else None
         if layout.secondary and self._has_plain_loss:
-            return SetAside(layout.secondary.id, layout.secondary.why)
+            return layout.secondary
         if not layout.averages_only:
             self._has_plain_loss |= not layout.secondary
             return None

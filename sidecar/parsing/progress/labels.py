@@ -65,7 +65,7 @@ def read_label(text: str, may_be_heading: bool = False) -> Label:
     words = head[start:].split(" ")
     if not head[:start].strip() and len(words) > 1 and _is_filler(words[0]):
         del words[0]  # the previous number's unit
-    meaning, count = _read_phrase(words, text[len(head) : end])
+    meaning, count = _read_phrase(words, text[len(head) : end], is_assigned=text[end:].strip() in (":", "="))
     name = len(head) - len(" ".join(words[-count:])), len(head)
 
     # "val loss" speaks of one value; "Test iter", "Test: [" and "Test set: loss" speak of all that follow.
@@ -86,21 +86,25 @@ def _length(pattern: re.Pattern[str], text: str) -> int:
     return found.end() if (found := pattern.match(text)) else 0
 
 
-def _read_phrase(words: list[str], note: str) -> tuple[NameMeaning | None, int]:
+def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[NameMeaning | None, int]:
     """What the words mean, and how many of the last ones are the name."""
     last, before = meaning_of(words[-1]), words[-2].lower() if len(words) > 1 else ""
     if last and last.quantity in COUNTERS:
         if before == "global":
             return meaning_of(before + words[-1]), 2
-        return None if before in _NOT_BEFORE_A_COUNTER else last, 1
+        is_amount = before == "of" and len(words) > 2 and words[-3].lower() in _NOT_BEFORE_A_COUNTER  # number of epochs
+        return None if is_amount or before in _NOT_BEFORE_A_COUNTER else last, 1
+    if len(words) > 2 and before in ("of", "per") and words[-3].lower() == "loss" and last is None:
+        return meaning_of(" ".join(words)), 3  # loss per token
     pair, whole = meaning_of(" ".join(words[-2:]) + note), meaning_of(" ".join(words) + note)
     if pair is None or whole is None or pair.quantity in COUNTERS:
         return None, 2
     if pair.quantity is not Quantity.LOSS:
         return pair, 2
     if last is None:
-        # Only a short tag may follow the word: "Loss x" and "loss value", never "loss improved from".
+        # A long word may follow only before a sign: "loss x 0.5" and "loss reconstruction: 0.5", not "loss exceeds 5".
         is_long = len(words[-1]) > _MAX_TAG_CHARS and pair.preference == Standing.TERM and before != "cross"
+        is_long = is_long and not (is_assigned and not words[-1].endswith("ed"))
         return None if is_long or words[-1].lower() in _NOT_A_TAG else pair._replace(validation=whole.validation), 2
     is_whole_name = not words[-1].isalpha() and before not in TRAINING_WORDS
     if is_whole_name or not before or _is_filler(before):

@@ -1,5 +1,6 @@
 """Puts a shape's named numbers together into readings."""
 
+import math
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -11,17 +12,26 @@ from sidecar.parsing.progress import context
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.fields import MASK, Field, Form, fields_of
 from sidecar.parsing.progress.formats import ProgressFormats
-from sidecar.rules.progress import ProgressMeaning, ProgressRule
+from sidecar.rules.progress import ProgressMeaning
 
 BY_NAME = "progress.names"
 """The rule that is given for values that were known by the words in front of them."""
 
+MAX_UNNAMED_VALUES = 16
+
 _HINT = re.compile(
     r"loss|cost|step|it(?:er|r|/s|[ :=]+0)|ep(?:o?ch|[ :=]+0)|batch|norm|update|round|entropy|smoothl|nll|xent|trl"
     r"|l_|grad_fn|elbo|err_?[dg]|0 ?/ *[0?u]|0[a-z]* \[0|0\][\s\[]|^0+  +\[|avg|learn|train"
-    r"|损失|損失|손실|第|轮|迭代|次数"
+    r"|err|cross ent|p[eé]r[dt]|verlust|[eé]po[cq]|потер|лосс|эпох|에폭|에포크|エポック|损失|損失|손실|第|轮|迭代|次数"
 )
 _OF_EPOCHS = re.compile(r"(?i)\bepochs?\W*$")
+
+
+class SetAside(NamedTuple):
+    """Why numbers that look like progress are not."""
+
+    rule: str
+    why: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +55,12 @@ class ReadingLayout:
     averages_only: bool = False
     lone_step: int | None = None
     """Where the line has only a step, as in a table of one name to a row: its name's preference."""
-    secondary: ProgressRule | None = None
-    """The rule by which its losses count only in a log that has shown no other."""
+    secondary: SetAside | None = None
+    """Set if its losses count only in a log that has shown no other."""
+    is_prose: bool = False
+    """Its one value stands in a sentence, which says nothing in a log that prints its losses with their steps."""
+    unnamed: tuple[tuple[Span, Span], ...] = ()
+    """The names and values that may be losses, on a step's line that has no total loss."""
     guessed: bool = False
     """Its losses are only terms that are often losses, such as `kl`."""
     bar: Form | None = None
@@ -56,15 +70,16 @@ class ReadingLayout:
     @property
     def treatment(self) -> Hashable:
         """All that the interpreter goes by, apart from the values."""
-        doubts = self.trust, self.wording, self.averages_only, self.secondary and self.secondary.id, self.guessed
+        doubts = (
+            self.trust,
+            self.wording,
+            self.averages_only,
+            self.secondary,
+            self.guessed,
+            self.is_prose,
+            len(self.unnamed),
+        )
         return self.rule, self.training, self.lone_step, self.bar, self.unknown_bar, doubts
-
-
-class SetAside(NamedTuple):
-    """Why numbers that look like progress are not."""
-
-    rule: str
-    why: str
 
 
 def layouts_of(shape: str, formats: ProgressFormats) -> list[ReadingLayout | SetAside]:
@@ -81,17 +96,18 @@ def _groups(text: str, fields: list[Field]) -> Iterator[tuple[Span, list[Field]]
     start = 0
     for field in fields:
         if field.meaning is None:
+            group += [field] if field.may_be_loss else []
             continue
         if field.meaning.quantity in COUNTERS or field.is_a(Quantity.LOSS):
             key = field.key, field.held_out and field.is_a(Quantity.LOSS)
             # `loss_1` and `loss_2` have one shape, but are terms of one reading.
-            if key in seen and "0" not in field.key:
+            if field.begins_line or (key in seen and "0" not in field.key):
                 end = field.start - len(field.label)
                 yield (start, end), group
                 group, seen, start = [], set(), end
             seen.add(key)
         group.append(field)
-    if group:
+    if any(field.meaning for field in group):
         yield (start, len(text)), group
 
 
@@ -111,7 +127,7 @@ def _layout(
         step, epoch = None, bar
     counters = [field for field in (step, epoch) if field]
     losses = [field for field in group if field.is_a(Quantity.LOSS) and (counters or not context.is_code(text, field))]
-    own = [field for field in losses if not field.held_out and RUN_SUMMARY_NAME not in words]
+    own = [field for field in losses if not field.held_out]
     held_out = [field for field in losses if field.held_out]
     grad_norm, rate = _best(group, Quantity.GRAD_NORM), _best(group, Quantity.LEARNING_RATE)
     if grad_norm and grad_norm.preference and not own:
@@ -127,6 +143,11 @@ def _layout(
         grad_norm=grad_norm.value if grad_norm else None,
         bar=bar.form if bar else None,
     )
+    if counters and all(field.preference == Standing.TERM for field in own):
+        unnamed = [
+            (field.name, field.value) for field in group if field.may_be_loss and not isinstance(field.name, str)
+        ]
+        layout = replace(layout, unnamed=tuple(unnamed[:MAX_UNNAMED_VALUES]))
     if own:
         return _with_losses(layout, text, own, formats, has_counter=bool(counters))
     if bar:
@@ -139,19 +160,23 @@ def _layout(
     if (counters or grad_norm) and (rule := formats.first(ProgressMeaning.MENTION, words)):
         return SetAside(rule.id, rule.why)
     if counters:
-        return _only_counters(layout, counters, measured=bool(grad_norm or rate))
+        return _only_counters(layout, words, counters, measured=bool(grad_norm or rate))
     if grad_norm and not context.is_prose(text, words, grad_norm):
         return layout
-    if losses:
-        return SetAside(BY_NAME, "the loss is the mean of the whole run")
     if any(field.is_a(Quantity.LOSS) for field in group):
         return SetAside(BY_NAME, "with no step beside it, the loss looks like source code or a setting")
     return SetAside(BY_NAME, "it has neither a loss nor a step")
 
 
 def _best(group: list[Field], quantity: Quantity) -> Field | None:
-    candidates = (field for field in group if field.is_a(quantity))
-    return min(candidates, key=lambda f: (f.form is Form.UNNAMED, f.total is None, f.preference), default=None)
+    """A named counter beats a bare `50/200`, except for `batch 16` after the loss, which may be a size."""
+    first_loss = min((field.start for field in group if field.is_a(Quantity.LOSS)), default=math.inf)
+
+    def order(field: Field) -> tuple[bool, bool, int]:
+        may_be_size = field.key == "batch" and field.start > first_loss and not field.total
+        return field.form is Form.UNNAMED or may_be_size, field.total is None, field.preference
+
+    return min((field for field in group if field.is_a(quantity)), key=order, default=None)
 
 
 def _with_losses(
@@ -160,26 +185,36 @@ def _with_losses(
     def is_finite(field: Field) -> bool:
         return not is_non_finite(text[slice(*field.value)])
 
-    main, *others = sorted(fields, key=lambda field: field.preference)
+    main, *others = sorted(fields, key=lambda field: (field.preference, not field.key.endswith("/loss")))
     if main.preference < Standing.AVERAGE:
         others = [field for field in others if field.preference != Standing.AVERAGE]
     if len(others) >= MAX_LOSS_NAMES:
         others = sorted(others, key=is_finite)[: MAX_LOSS_NAMES - 1]
     is_summary = layout.step is None and formats.first(ProgressMeaning.AVERAGE, text) is not None
     is_alone = not has_counter and not others
-    is_doubtful = is_alone and not is_finite(main) and context.is_prose(text, text[slice(*layout.text)], main)
+    is_prose = is_alone and context.is_prose(text, text[slice(*layout.text)], main)
     return replace(
         layout,
         losses=tuple((field.name, field.value) for field in (main, *others)),
-        trust=Trust.IF_FAMILIAR if is_doubtful else Trust.FULL,
+        trust=Trust.IF_FAMILIAR if is_prose and not is_finite(main) else Trust.FULL,
+        is_prose=is_prose and is_finite(main),
         wording=" ".join(main.label.replace(MASK, " ").split()[-4:]) if is_alone else "",
         averages_only=is_summary or all(field.preference == Standing.AVERAGE for field in fields),
-        secondary=formats.first(ProgressMeaning.SECONDARY, text),
+        secondary=why_secondary(text, formats),
         guessed=main.form is Form.GUESSED,
     )
 
 
-def _only_counters(layout: ReadingLayout, counters: list[Field], *, measured: bool) -> ReadingLayout | SetAside:
+def why_secondary(text: str, formats: ProgressFormats) -> SetAside | None:
+    if RUN_SUMMARY_NAME in text:
+        return SetAside(BY_NAME, "the loss is the mean of the whole run")
+    rule = formats.first(ProgressMeaning.SECONDARY, text)
+    return SetAside(rule.id, rule.why) if rule else None
+
+
+def _only_counters(
+    layout: ReadingLayout, words: str, counters: list[Field], *, measured: bool
+) -> ReadingLayout | SetAside:
     trust = context.trust_in_counters(counters, measured=measured)
     if trust is None:
         return SetAside(BY_NAME, "it has no loss, and nothing says that its number is a step")
@@ -188,4 +223,11 @@ def _only_counters(layout: ReadingLayout, counters: list[Field], *, measured: bo
     training = not counts_anything and not any(field.held_out for field in counters)
     is_lone_step = len(counters) == 1 and first.is_a(Quantity.STEP) and not first.total
     lone_step = first.preference if is_lone_step else None
-    return replace(layout, training=training, trust=trust, wording=f"{first.key} {training}", lone_step=lone_step)
+    return replace(
+        layout,
+        training=training,
+        trust=trust,
+        wording=f"{first.key} {training}",
+        lone_step=lone_step,
+        is_prose=is_lone_step and not measured and context.is_sentence(words),
+    )

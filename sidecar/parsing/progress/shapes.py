@@ -52,6 +52,8 @@ class LineKind(NamedTuple):
     """The shape of the main loss's name, or nothing."""
     fields: tuple[str, ...]
     is_bar: bool
+    has_losses: bool
+    """It has a loss, or a value that may be one."""
     treatment: Hashable
     """All else by which the interpreter tells lines apart."""
 
@@ -77,7 +79,7 @@ class Shape(NamedTuple):
     """Set if the line holds one reading that can be taken in bulk."""
     places: NumberPlaces = NumberPlaces()
     non_finite_losses: int = 0
-    """A bit for each loss."""
+    """A bit for each loss, and each value that may be one."""
     is_landmark: bool = False
     """It says something that cannot be taken in bulk."""
 
@@ -145,11 +147,14 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
     spans = [*values, shape.rank, None, shape.scale, skipped, nan_steps]
     if any(span and span[1] - span[0] > _MAX_BULK_NUMBER_CHARS for span in spans):
         return shape
+    watched = [span for _, span in (*layout.losses, *layout.unnamed)]
     fields = tuple(field for field, span in zip(_VALUE_FIELDS, values, strict=True) if span)
     return shape._replace(
-        kind=LineKind(names[0] if names else "", fields, layout.bar is not None, (*names, layout.treatment)),
+        kind=LineKind(
+            names[0] if names else "", fields, layout.bar is not None, bool(watched), (*names, layout.treatment)
+        ),
         places=NumberPlaces(*map(place, spans))._replace(name_digits=name_digits),
-        non_finite_losses=sum(1 << n for n, (_, span) in enumerate(layout.losses) if is_non_finite(text[slice(*span)])),
+        non_finite_losses=sum(1 << n for n, span in enumerate(watched) if is_non_finite(text[slice(*span)])),
         is_landmark=False,
     )
 

@@ -3,11 +3,19 @@
 import re
 from dataclasses import replace
 
-from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, NameMeaning, Quantity, Standing, meaning_of, word_set
+from sidecar.parsing.names import (
+    COUNTERS,
+    MAX_LOSS_NAMES,
+    VALIDATION_WORDS,
+    NameMeaning,
+    Quantity,
+    Standing,
+    meaning_of,
+    word_set,
+)
 from sidecar.parsing.numbers import INTEGER, TO_SHAPE, VALUE, Span
 from sidecar.parsing.progress.formats import ProgressFormats
-from sidecar.parsing.progress.layouts import ReadingLayout, layouts_of
-from sidecar.rules.progress import ProgressMeaning
+from sidecar.parsing.progress.layouts import ReadingLayout, layouts_of, why_secondary
 
 Header = tuple[str, ...]
 
@@ -115,8 +123,9 @@ def _plain_row(shape: str, header: Header, formats: ProgressFormats) -> tuple[Re
         cells = [_NUMBER_CELL.fullmatch(shape, *cell.span()) for cell in style.finditer(shape, 0, end)]
         names = header if len(cells) == len(header) else filled
         if len(cells) == len(names) and (layout := _row_layout(len(shape), names, cells)):
-            secondary = formats.first(ProgressMeaning.SECONDARY, shape)
-            return (_with_bar(replace(layout, secondary=secondary), shape, end, formats),)
+            training = VALIDATION_WORDS.isdisjoint(_WORD_CELL.findall(shape[:end].lower()))  # a column names the split
+            layout = replace(layout, training=training, secondary=why_secondary(shape, formats))
+            return (_with_bar(layout, shape, end, formats),)
     return ()
 
 
