@@ -15,6 +15,7 @@ from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.stretch import Column
+from sidecar.parsing.names import Standing, standing_of
 from sidecar.text import at_step
 
 KEY = "loss:spike"
@@ -29,6 +30,8 @@ NOISE_POWER = 1.5
 LEVEL_FRACTION = 0.5
 RANGE_FRACTION = 0.2
 """...and these fractions of the loss's level and of all the ground that it has covered."""
+LEAP_FROM_ZERO = 1.0
+"""A policy's loss hovers at zero, so it has no level to be far above. It must rise by this much."""
 RETURN_READINGS = 20
 EXPLOSION_FACTOR = 30
 """Times the largest value that the run had shown `RETURN_READINGS` ago."""
@@ -64,6 +67,10 @@ class _Series:
     ceiling: float = 0.0
     leap: _Leap | None = None
 
+    @property
+    def is_term(self) -> bool:
+        return len(self.last.losses) > 1 and standing_of(self.name) == Standing.TERM
+
     def add(self, value: float) -> None:
         self.values.append(value)
         self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
@@ -86,6 +93,10 @@ class _Series:
         if len(self.values) < MIN_READINGS:
             return None
         least = RANGE_FRACTION * (self.highest - self.lowest)
+        if self.lowest <= 0 and self.highest < LEAP_FROM_ZERO:
+            least = LEAP_FROM_ZERO
+        if self.is_term and value <= self.highest:
+            return None  # terms trade off against each other, as a GAN's do
         if value - self.values[-1] <= max(least, LEVEL_FRACTION * abs(self.values[-1])):
             return None
         level = max(islice(reversed(self.values), LEVEL_READINGS))

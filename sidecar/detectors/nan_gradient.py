@@ -49,7 +49,11 @@ class _BadSteps:
     length: int = 1
     reported: bool = False
     at_last_position: int = 1
+    first_loss: float = 0.0
+    last_loss: float = 0.0
     loss_always_fell: bool = True
+    losses_since: int = 0
+    """The steps that were printed with a loss and no norm since the last of them."""
     first_scale: float | None = None
     scale: float | None = None
     clean_since: int | None = None
@@ -86,6 +90,8 @@ class NanGradientDetector(Detector):
         elif isinstance(observation, Step) and observation.training:
             if observation.grad_norm is not None:
                 self._take_norm(observation, observation.grad_norm)
+            elif observation.losses:
+                self._take_loss(observation)
             if self._overflows and not observation.late:
                 self._count_clean_steps(observation)
 
@@ -98,6 +104,18 @@ class NanGradientDetector(Detector):
                 self._report_overflows(streak)
         self._state.finish()
 
+    def _take_loss(self, step: Step) -> None:
+        """Some programs print the norm only when it overflows. Their steps without one were sound."""
+        streak = self._norms.get(step.origin)
+        if streak and not (streak.reported or streak.last.losses or step.origin in self._finite):
+            streak.losses_since += step.count_since(step.position - (step.gained or 0))
+            if streak.losses_since > 1:
+                del self._norms[step.origin]
+
+    def _loss_at(self, step: Step) -> float:
+        """Its own loss, or for a norm on a line of its own the run's latest."""
+        return next(iter(step.losses.values())) if step.losses else float(self.job.progress.loss or 0)
+
     def _take_norm(self, step: Step, norm: float) -> None:
         origin = step.origin
         if math.isfinite(norm):
@@ -108,11 +126,14 @@ class NanGradientDetector(Detector):
             return
         streak = self._norms.get(origin)
         if streak is None:
-            self._norms[origin] = _BadSteps(step, step)
+            loss = self._loss_at(step)
+            self._norms[origin] = _BadSteps(step, step, first_loss=loss, last_loss=loss)
         elif step.position > streak.last.position or (
             not step.numbered and step.printed.text != streak.last.printed.text
         ):
-            streak.loss_always_fell &= _loss(step) < _loss(streak.last)
+            loss = self._loss_at(step)
+            streak.loss_always_fell &= loss < streak.last_loss
+            streak.last_loss, streak.losses_since = loss, 0
             streak.last, streak.length = step, streak.length + 1
             is_sparse = streak.length >= SPARSE_NORMS and streak.span >= SPARSE_STEPS
             is_long = streak.length >= (NORMS_MID_RUN if origin in self._finite else NORMS_AT_START)
@@ -183,12 +204,8 @@ class NanGradientDetector(Detector):
         streak.reported = True
 
 
-def _loss(step: Step) -> float:
-    return next(iter(step.losses.values()), 0.0)
-
-
 def _is_learning(streak: _BadSteps) -> bool:
-    has_fallen = streak.loss_always_fell or 0 < _loss(streak.last) < STILL_LEARNING * _loss(streak.first)
+    has_fallen = streak.loss_always_fell or 0 < streak.last_loss < STILL_LEARNING * streak.first_loss
     return has_fallen and streak.span > streak.length
 
 

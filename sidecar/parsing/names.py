@@ -93,15 +93,14 @@ _STEP_NAMES = (
     word_set("steps iters iterations update updates numupdates nupdates timestep timesteps totalstep round"),
     word_set("batch batches batchid batchidx batchindex minibatch 批次"),
 )
+_EPOCH_NAMES = word_set(
+    "epoch epch epoc currentepoch epochid epochidx epochnum passid"
+    " epoca epoque epoche эпоха 에폭 에포크 エポック 轮次 轮"
+)
 _NAMES = {
     **{name: NameMeaning(Quantity.STEP, preference=order) for order, names in enumerate(_STEP_NAMES) for name in names},
     **dict.fromkeys(word_set("totalsteps maxsteps maxiter maxiters totaliters"), NameMeaning(Quantity.TOTAL_STEPS)),
-    **dict.fromkeys(
-        word_set(
-            "epoch epch epoc epoca epoque epoche эпоха 에폭 에포크 エポック currentepoch epochid epochidx epochnum passid 轮次 轮"
-        ),
-        NameMeaning(Quantity.EPOCH),
-    ),
+    **dict.fromkeys(_EPOCH_NAMES, NameMeaning(Quantity.EPOCH)),
     **dict.fromkeys(word_set("epochs ep pass"), NameMeaning(Quantity.EPOCH, preference=1)),
     **dict.fromkeys(
         word_set("gnorm grdn norm gradl gn totalnorm globalnorm"), NameMeaning(Quantity.GRAD_NORM, preference=1)
@@ -154,6 +153,8 @@ def _is_loss(name: str, words: list[str], core: list[str]) -> bool:
     plain = [word for word in core if word == "epoch" or word not in _AVERAGE_WORDS | {"s", "total", "current"}]
     if plain in (["cost"], ["cross", "entropy"], ["cross", "ent"], ["smooth", "l"], ["err", "d"], ["err", "g"]):
         return True
+    if not TRAINING_WORDS.isdisjoint(words) and plain[:1] in (["mse"], ["rmse"]) and len(plain) == 2:
+        return True  # train_mse_scaled
     # Boosting libraries name the objective after its formula: `train-rmse`, `training's l2`.
     return len(plain) == 1 and plain[0] in _ERROR_METRICS and len(core) < len(words)
 

@@ -62,3 +62,18 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_curves_are_quiet(name):
     assert spikes(HEALTHY[name]) == []
+
+
+@pytest.mark.parametrize(("peak", "spikes"), [(0.04, 0), (25.0, 1)])
+def test_a_policys_loss_that_hovers_at_zero_must_leap_far(peak, spikes):
+    replay = Replay()
+    train(replay, [*[0.001, -0.001] * 15, peak, *[0.001, -0.001] * 5])
+    assert len(incidents(replay, Kind.LOSS_SPIKE)) == spikes
+
+
+@pytest.mark.parametrize(("peak", "spikes"), [(0.3, 0), (9.0, 1)])
+def test_one_term_of_several_must_exceed_all_that_it_has_shown(peak, spikes):
+    replay = Replay()
+    for step, value in enumerate([0.5, *[0.001, 0.002] * 60, peak, 0.001]):
+        replay.print(f"step {step} loss_D {value} loss_G 1.5")
+    assert len(incidents(replay, Kind.LOSS_SPIKE)) == spikes

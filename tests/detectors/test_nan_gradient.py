@@ -145,3 +145,13 @@ def test_a_loss_scale_that_is_printed_as_its_logarithm_is_understood(lowest, sta
     for power in range(19, lowest, -1):
         replay.print(f"Found NaN, decreased lg_loss_scale to {power}.25")
     assert replay.finish().status == status
+
+
+@pytest.mark.parametrize(("every", "status"), [(1, "failed"), (3, "healthy")])
+def test_a_norm_that_is_printed_only_on_overflow_alarms_only_if_no_step_goes_without(every, status):
+    replay = Replay()
+    for count in range(1, 100):
+        replay.print(f"step {count * 10} loss 2.{count % 7}")
+        if count % every == 0:
+            replay.print("Gradient norm: inf")
+    assert replay.report.status == status

@@ -104,7 +104,8 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
     may_be_header = "gpu_mem" in lower or (not layouts and ("loss" in lower or "cls" in lower or "cost" in lower))
     new_header = header_of(bare) if may_be_header else None
     overflow = formats.first(ProgressMeaning.OVERFLOW, text)
-    heading = not layouts and formats.first(ProgressMeaning.EVALUATION_HEADING, text[-_HEADING_CHARS:]) is not None
+    may_be_heading = not any(layout.training or layout.losses for layout in layouts)
+    heading = may_be_heading and formats.first(ProgressMeaning.EVALUATION_HEADING, text[-_HEADING_CHARS:]) is not None
     is_row = has_number and may_be_row(bare)
     if not (layouts or new_header or overflow or heading):
         set_aside = next((reason for reason in found if isinstance(reason, SetAside)), None)
@@ -128,7 +129,8 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
         skipped=(skipped.span("skipped"), skipped.span("nan")) if skipped else None,
         is_landmark=True,
     )
-    return shape if len(layouts) != 1 or new_header or overflow or shape.scale_is_log2 else _for_bulk(shape, text)
+    is_plain = len(layouts) == 1 and not (new_header or overflow or heading or shape.scale_is_log2)
+    return _for_bulk(shape, text) if is_plain else shape
 
 
 def _for_bulk(shape: Shape, text: str) -> Shape:
@@ -162,7 +164,7 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
 def _rank(text: str, layouts: tuple[ReadingLayout, ...]) -> Span | None:
     """`100: loss 0.5` begins like a line that srun labelled, but with no other counter the number may be the step."""
     rank = rank_span(text)
-    if rank and layouts and not text[: rank[0]].strip():
+    if rank and any(layout.losses or layout.step for layout in layouts) and not text[: rank[0]].strip():
         return rank if any((layout.step or layout.epoch) not in (None, rank) for layout in layouts) else None
     return rank
 
