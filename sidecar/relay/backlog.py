@@ -1,10 +1,13 @@
 """What the monitor has yet to read: a bounded queue of whole frames. No I/O."""
 
+import zlib
 from collections import deque
 
 from sidecar.relay.protocol import HEADER, Message, frame
 
 MAX_BYTES = 64 * 1024 * 1024
+MAX_BYTES_SAVED = 7 * MAX_BYTES
+"""By compression. With more than that waiting, the verdict would come too late."""
 FRAME_OVERHEAD_BYTES = 128
 BATCH_BYTES = 64 * 1024
 MAX_EVENTS_KEPT_FROM_A_GAP = 256
@@ -13,9 +16,19 @@ _OUTPUT = (Message.STDOUT, Message.STDERR, Message.MERGED)
 _Frame = tuple[Message, bytes | bytearray]
 
 
+class _Compressed(bytes):
+    """A payload that is expanded again when its turn comes."""
+
+
 class Backlog:
+    """Frames wait here in order. When it is full, output can be compressed, and failing that the oldest is dropped.
+
+    Frames that were taken are kept for as long as they may lie unread in the socket, in case their reader dies.
+    """
+
     def __init__(self) -> None:
         self.size = 0
+        self._saved = 0
         self._frames: deque[_Frame] = deque()
         # The gap lies before all of `_frames`. It swallows output, but not the signals among it.
         self._gap_bytes = 0
@@ -41,6 +54,18 @@ class Backlog:
         else:
             self._frames.append((message, bytearray(payload)))
         self.size += len(payload) + FRAME_OVERHEAD_BYTES
+
+    def compress_one(self) -> bool:
+        """Returns whether there was a frame left to try. A flood repeats itself, so it shrinks many times over."""
+        if self._saved < MAX_BYTES_SAVED:
+            for from_end, (message, payload) in enumerate(reversed(self._frames), 1):
+                if message in _OUTPUT and not isinstance(payload, _Compressed):
+                    smaller = _Compressed(zlib.compress(payload, 1))
+                    self._frames[-from_end] = message, smaller
+                    self.size -= len(payload) - len(smaller)
+                    self._saved += len(payload) - len(smaller)
+                    return True
+        return False
 
     def drop_oldest(self) -> None:
         """Until it is no longer full."""
@@ -90,8 +115,11 @@ class Backlog:
             self._push_front(self._gap_events.pop())
 
     def _pop(self) -> _Frame:
-        self.size -= len(self._frames[0][1]) + FRAME_OVERHEAD_BYTES
-        return self._frames.popleft()
+        message, stored = self._frames.popleft()
+        payload = zlib.decompress(stored) if isinstance(stored, _Compressed) else stored
+        self.size -= len(stored) + FRAME_OVERHEAD_BYTES
+        self._saved -= len(payload) - len(stored)
+        return message, payload
 
     def _push_front(self, item: _Frame) -> None:
         self.size += len(item[1]) + FRAME_OVERHEAD_BYTES

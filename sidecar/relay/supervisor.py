@@ -217,13 +217,15 @@ class Supervisor(Listener):
             self._process.read_errors()
 
     def _hold_the_job(self) -> None:
-        """While we wait for the monitor we read nothing, so the job waits too."""
+        """While we compress the backlog, or wait for the monitor, we read nothing, so the job waits too."""
         began = time.monotonic()
         if began - self._held_at > HOLD_RENEWED_AFTER_SECONDS:
             self._hold_left = HOLD_SECONDS
         if self._hold_left <= 0:
             return
         while self._process and self._backlog.is_full() and (left := began + self._hold_left - time.monotonic()) > 0:
+            if self._backlog.compress_one():
+                continue
             for flush in linux.ready([(self._process.socket.fileno(), select.POLLOUT, self._flush)], left):
                 flush()
         self._held_at = time.monotonic()

@@ -11,7 +11,7 @@ from sidecar.relay.protocol import Message
 from tests.live import until
 from tests.relay.rig import PIPES, frames, job, marked, payloads, relay, release, run, state, witness_of
 
-SMALL_BACKLOG = {"backlog.MAX_BYTES": 500_000}
+SMALL_BACKLOG = {"backlog.MAX_BYTES": 500_000, "backlog.MAX_BYTES_SAVED": 0}
 LINES = "for i in range(500): os.write(1, b'%09d\\n' % i * 1000)\n"
 ALL_LINES = b"".join(b"%09d\n" % i * 1000 for i in range(500))
 
@@ -100,6 +100,14 @@ def test_a_monitor_that_falls_behind_loses_the_oldest_and_is_told_how_much(lab, 
         position += int(payload) if kind is Message.DROPPED else len(payload)
     assert position == len(ALL_LINES) and payloads(lab, Message.DROPPED)
     assert [kind for kind, _ in frames(lab)[-2:]] == [Message.STDOUT, Message.EXIT]
+
+
+def test_a_flood_that_repeats_itself_is_kept_whole_for_a_frozen_monitor(lab):
+    constants = {"backlog.MAX_BYTES": 500_000, "supervisor.HOLD_SECONDS": 60}
+    process = lab.start(relay(job(f"gate('go')\n{LINES}"), constants=constants))
+    freeze(lab)
+    release(lab, "go")
+    assert process.wait(60) == 0 and b"".join(payloads(lab, Message.MERGED)) == ALL_LINES
 
 
 def test_a_burst_waits_for_the_monitor_rather_than_be_dropped(lab):
