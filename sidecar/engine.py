@@ -19,7 +19,7 @@ from sidecar.incidents.store import MAX_INCIDENTS, IncidentStore, IncidentTable
 from sidecar.incidents.verdict import Verdict, as_detected, verdict_of
 from sidecar.job.state import JobState
 from sidecar.job.steps import Step
-from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State
+from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State, to_number
 from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
 from sidecar.observations.hardware import GpuSweep
 from sidecar.observations.processes import ProcessSweep
@@ -91,6 +91,9 @@ class Engine:
             incident = as_detected(without_resume_advice(incident, report), report.attempts)
             self.table.set(replace(incident, caused_by=None, attempt=incident.attempt or 1))
         self.job.restore(report, steps_total)
+        for name, curve in history.validation_losses.items():
+            if curve:
+                self.job.attempts.current.validation_losses[name] = float(curve[-1][1])
         self._marked_id = self.table.last_id
         if self._history:
             self._history.restore(history)
@@ -162,6 +165,7 @@ class Engine:
             steps_total=job.steps_total,
             last_progress_at=job.last_progress_at,
             checkpoint_saved_at=job.checkpoints.last_saved_at,
+            validation_losses={name: to_number(loss) for name, loss in job.attempts.shown.validation_losses.items()},
             incidents_total=dict(self.table.opened),
             device_asserts_total=self._asserts_total,
             output_dropped_bytes=self._dropped_bytes,
@@ -245,10 +249,8 @@ class Engine:
             step = self.guard.call("StepTracker", self.job.resolve, observation)
             if step is None:
                 return
-            if self._history and step.training and step.losses:
-                if step.earlier and step.earlier.losses is not None:
-                    self._history.add_stretch(self.job.steps_total, next(iter(step.losses)), step.earlier.losses)
-                self._history.add_losses(self.job.steps_total, self.job.progress.losses)
+            if self._history:
+                self._history.add_step(step, self.job.steps_total, self.job.progress)
             observation = step
         else:
             self.job.note(observation)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 
 from msgspec import Struct
 
-from sidecar.model import Curve, History, Incident, Mark, Number, to_number
+from sidecar.job.steps import Step
+from sidecar.model import Curve, History, Incident, Mark, Progress, to_number
 from sidecar.observations.errors import MASK
-from sidecar.observations.stretch import Column
+from sidecar.observations.stretch import Column, Stretch
 from sidecar.parsing.lines.block import Block
 
 MAX_BUCKETS = 300
@@ -19,6 +21,7 @@ MAX_CONTEXT_LINE_CHARS = 300
 _TAIL_BYTES = 16384
 _MAX_TAILS = 64
 _PARTS_OF_A_STRETCH = 64
+_NO_STRETCH = Stretch()
 
 
 class ThinnedCurve:
@@ -29,6 +32,10 @@ class ThinnedCurve:
         self._buckets: dict[int, dict[str, tuple[float, float]]] = {}
         self._last: tuple[float, float] | None = None
 
+    @property
+    def end(self) -> float:
+        return self._last[0] if self._last else 0.0
+
     def add(self, x: float, y: float) -> None:
         self._last = x, y
         self._keep(x, y)
@@ -37,6 +44,18 @@ class ThinnedCurve:
             self._width *= 2
             for point in points:
                 self._keep(*point)
+
+    def add_stretch(self, start: float, span: float, values: Column) -> None:
+        """Spreads the values over the span, keeping each part's extremes."""
+        width = math.ceil(len(values) / min(_PARTS_OF_A_STRETCH, 1 + span // self._width))
+        for first in range(0, len(values), width):
+            part = values[first : first + width]
+            for index in sorted({int(part.argmin()), int(part.argmax())}):
+                self.add(start + round(span * (first + index + 1) / (len(values) + 1)), float(part[index]))
+
+    def restore(self, curve: Curve) -> None:
+        for x, y in curve:
+            self.add(x, float(y))
 
     def curve(self) -> Curve:
         return [(x, to_number(y)) for x, y in self._points()]
@@ -56,6 +75,25 @@ class ThinnedCurve:
         return sorted(points | {self._last} if self._last else points)
 
 
+class _ValidationCurve:
+    """An evaluation may print a value for each batch. Only the last at each position is drawn."""
+
+    def __init__(self) -> None:
+        self._settled = ThinnedCurve()
+        self._latest: tuple[float, float] | None = None
+
+    def add(self, x: float, y: float) -> None:
+        if self._latest and self._latest[0] != x:
+            self._settled.add(*self._latest)
+        self._latest = x, y
+
+    def curve(self) -> Curve:
+        if self._latest is None:
+            return []
+        points = [*self._settled.curve(), (self._latest[0], to_number(self._latest[1]))]
+        return sorted(points, key=itemgetter(0))
+
+
 class _Excerpt(Struct):
     source: str
     lines: list[str]
@@ -72,32 +110,50 @@ class HistoryRecorder:
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self._losses: dict[str, ThinnedCurve] = {}
+        self._validation_losses: dict[str, _ValidationCurve] = {}
+        self._grad_norm, self._learning_rate = ThinnedCurve(), ThinnedCurve()
         self._resources: dict[str, ThinnedCurve] = {}
         self._position = 0.0
         self._marks: dict[int, tuple[float, float]] = {}
         self._excerpts: dict[int, _Excerpt] = {}
         self._tails: dict[str, bytes] = {}
 
-    def add_losses(self, steps_total: int | None, losses: dict[str, Number]) -> None:
-        """A run that prints no steps is drawn against the number of its readings."""
-        self._position = max(self._position, steps_total) if steps_total else self._position + 1
-        for name, value in losses.items():
-            _add(self._losses, MAX_LOSS_CURVES, name, self._position, float(value))
+    def add_step(self, step: Step, steps_total: int | None, progress: Progress) -> None:
+        """Draws the values that `progress` now shows, so that a rank or a file that lags draws nothing old."""
+        if step.training:
+            self._add_training(step, steps_total, progress)
+        for name, value in step.validation_losses.items():
+            self._add_validation(name, max(0, self._position - _steps_behind(step)), value)
 
-    def add_stretch(self, steps_total: int | None, name: str, losses: Column) -> None:
-        """Spreads a stretch's losses over the steps since the last one drawn, keeping each part's extremes."""
-        start, width = self._position, math.ceil(len(losses) / _PARTS_OF_A_STRETCH)
-        span = max(0, steps_total - start) if steps_total else len(losses)
-        for first in range(0, len(losses), width):
-            part = losses[first : first + width]
-            for index in sorted({int(part.argmin()), int(part.argmax())}):
-                position = start + round(span * (first + index + 1) / (len(losses) + 1))
-                _add(self._losses, MAX_LOSS_CURVES, name, position, float(part[index]))
-        self._position = start if steps_total else start + span
+    def _add_training(self, step: Step, steps_total: int | None, progress: Progress) -> None:
+        start, earlier = self._position, step.earlier or _NO_STRETCH
+        if step.losses:  # a run that prints no steps is drawn against the number of its readings
+            readings = 1 if earlier.losses is None else len(earlier.losses) + 1
+            self._position = max(start, steps_total) if steps_total else start + readings
+        end = max(self._position, steps_total or 0)
+        if step.losses:
+            main = _curve_in(self._losses, MAX_LOSS_CURVES, next(iter(step.losses)))
+            if main and earlier.losses is not None:
+                main.add_stretch(start, end - start, earlier.losses)
+            for name, loss in progress.losses.items():
+                if curve := _curve_in(self._losses, MAX_LOSS_CURVES, name):
+                    curve.add(end, float(loss))
+        for curve, before, own, shown in (
+            (self._grad_norm, earlier.grad_norms, step.grad_norm, progress.grad_norm),
+            (self._learning_rate, earlier.learning_rates, step.learning_rate, progress.learning_rate),
+        ):
+            if before is not None:
+                curve.add_stretch(curve.end, max(0, end - curve.end), before)
+            if own is not None and shown is not None:
+                curve.add(end, float(shown))
+
+    def _add_validation(self, name: str, position: float, value: float) -> None:
+        if name in self._validation_losses or len(self._validation_losses) < MAX_LOSS_CURVES:
+            self._validation_losses.setdefault(name, _ValidationCurve()).add(position, value)
 
     def add_resource(self, name: str, seconds: float, value: float | None) -> None:
-        if value is not None:
-            _add(self._resources, MAX_RESOURCE_CURVES, name, round(seconds, 1), value)
+        if value is not None and (curve := _curve_in(self._resources, MAX_RESOURCE_CURVES, name)):
+            curve.add(round(seconds, 1), value)
 
     def add_block(self, block: Block) -> None:
         """Called before the block's incidents are marked."""
@@ -135,15 +191,23 @@ class HistoryRecorder:
             marks[id] = Mark(position, seconds, excerpt.source, tuple(excerpt.lines))
         return History(
             losses={name: series.curve() for name, series in self._losses.items()},
+            validation_losses={name: series.curve() for name, series in self._validation_losses.items()},
+            grad_norm=self._grad_norm.curve(),
+            learning_rate=self._learning_rate.curve(),
             resources={name: series.curve() for name, series in self._resources.items()},
             marks=marks,
         )
 
     def restore(self, history: History) -> None:
         for name, curve in history.losses.items():
+            if thinned := _curve_in(self._losses, MAX_LOSS_CURVES, name):
+                thinned.restore(curve)
+                self._position = max(self._position, thinned.end)
+        for name, curve in history.validation_losses.items():
             for x, y in curve:
-                _add(self._losses, MAX_LOSS_CURVES, name, x, float(y))
-                self._position = max(self._position, x)
+                self._add_validation(name, x, float(y))
+        self._grad_norm.restore(history.grad_norm)
+        self._learning_rate.restore(history.learning_rate)
         for name, curve in history.resources.items():
             for x, y in curve:
                 self.add_resource(name, x, float(y))
@@ -174,8 +238,20 @@ def _as_printed(evidence: str) -> bytes:
     return max(evidence[:100].removeprefix("…").split(MASK), key=len).encode(errors="replace")
 
 
-def _add(curves: dict[str, ThinnedCurve], cap: int, name: str, x: float, y: float) -> None:
+def _curve_in(curves: dict[str, ThinnedCurve], cap: int, name: str) -> ThinnedCurve | None:
+    """None if the name is new and there is no room for it."""
     if name not in curves and len(curves) < cap:
         curves[name] = ThinnedCurve()
-    if name in curves:
-        curves[name].add(x, y)
+    return curves.get(name)
+
+
+def _steps_behind(step: Step) -> float:
+    """A metrics file's evaluation names the training step, or else the epoch, that it followed."""
+    printed = step.printed
+    if not step.late or step.training:
+        return 0
+    if printed.step is not None and step.number is not None:
+        return max(0, step.number - printed.step)
+    if printed.epoch is not None and step.epoch is not None and step.epoch > printed.epoch:
+        return step.position * (step.epoch - printed.epoch) / (step.epoch + 1)
+    return 0

@@ -237,6 +237,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     steps_total: int | None = None
     last_progress_at: float | None = None
     checkpoint_saved_at: float | None = None
+    validation_losses: dict[str, Number] = {}
+    """The latest of each name."""
     incidents_total: dict[Kind, int] = {}
     device_asserts_total: int = 0
     output_dropped_bytes: int = 0
@@ -270,7 +272,10 @@ class Mark(Struct, frozen=True):
 
 class History(Struct, frozen=True, kw_only=True):
     losses: dict[str, Curve] = {}
-    """Against the training steps so far."""
+    """Against the training steps so far, like the next three."""
+    validation_losses: dict[str, Curve] = {}
+    grad_norm: Curve = []
+    learning_rate: Curve = []
     resources: dict[str, Curve] = {}
     """Against seconds since the start. A name is a measure, then for a GPU a colon and its index."""
     marks: dict[int, Mark] = {}

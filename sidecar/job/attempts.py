@@ -12,6 +12,7 @@ from sidecar.job.steps import MAX_ORIGINS, Step, StepTracker
 from sidecar.model import Attempt, Kind
 from sidecar.observations import Reading
 from sidecar.observations.errors import Finding, Milestone
+from sidecar.parsing.names import MAX_LOSS_NAMES
 
 MAX_ATTEMPTS = 1000
 STEPS_AS_PROOF = 3
@@ -51,6 +52,7 @@ class AttemptState:
         self.has_errors = False
         self.ended_at: datetime | None = None
         self.curves: FIFOCache[tuple[str, int | None], _Curve] = FIFOCache(MAX_ORIGINS)
+        self.validation_losses: FIFOCache[str, float] = FIFOCache(MAX_LOSS_NAMES)
 
     @property
     def last_step(self) -> int | None:
@@ -132,6 +134,8 @@ class AttemptTracker:
     def note_step(self, attempt: AttemptState, step: Step) -> None:
         if step.gained is not None and self._after_error:
             self._alive_after_error = True
+        if step.validation_losses:
+            attempt.validation_losses.update(step.validation_losses)
         if not step.training:
             return
         reading = step.printed

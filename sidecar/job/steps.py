@@ -62,6 +62,11 @@ class Step(Observation, frozen=True, kw_only=True):
         """Where input is read in bulk, the values of this curve between the previous step and this one."""
         return self.printed.earlier
 
+    @property
+    def validation_losses(self) -> dict[str, float]:
+        """An evaluation's own losses, or those printed beside a training loss."""
+        return self.printed.validation_losses if self.training else self.losses
+
     def count_since(self, position: int) -> int:
         """How many different steps beyond that position this one and its stretch tell of."""
         earlier, new = self.earlier, self.position - position

@@ -56,6 +56,8 @@ class Reading(Observation, frozen=True, kw_only=True):
     epoch: int | float | None = None
     total_epochs: int | None = None
     losses: dict[str, float] = {}
+    validation_losses: dict[str, float] = {}
+    """Those that stand beside a training loss, as at the end of Keras's epoch."""
     learning_rate: float | None = None
     grad_norm: float | None = None
     rank: int | None = None

@@ -253,6 +253,7 @@ def reading_from(
         total_steps=as_counter(found.get(Quantity.TOTAL_STEPS)) or None,
         epoch=as_epoch(found.get(Quantity.EPOCH)),
         losses=without_averages(losses or held_out),
+        validation_losses=without_averages(held_out) if losses and held_out else {},
         learning_rate=found.get(Quantity.LEARNING_RATE),
         grad_norm=found.get(Quantity.GRAD_NORM),
     )

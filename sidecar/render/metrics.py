@@ -147,6 +147,11 @@ class SnapshotCollector(Collector):
             "The last training loss, which may be NaN or infinite.",
             (({"name": name}, value) for name, value in islice(losses.items(), MAX_LOSS_NAMES)),
         )
+        yield self._family(
+            "validation_loss",
+            "The last validation or test loss, which may be NaN or infinite.",
+            (({"name": name}, value) for name, value in snapshot.validation_losses.items()),
+        )
         yield self._single("training_learning_rate", "The last learning rate.", progress.learning_rate)
         yield self._single("training_gradient_norm", "The last gradient norm.", progress.grad_norm)
 

@@ -37,6 +37,8 @@ EVERYTHING = replace(
     ),
     steps_total=10,
     last_progress_at=START - 10,
+    validation_losses={"val_loss": 0.75},
+    checkpoint_saved_at=1_800_000_000.0,
     incidents_total={Kind.NAN_LOSS: 1, Kind.DISK_FULL: 1},
     cpu_seconds=12.5,
     memory_bytes=2**20,

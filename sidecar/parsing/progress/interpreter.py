@@ -146,11 +146,7 @@ class Interpreter:
         step = as_counter(_value(text, layout.step))
         total = as_counter(_value(text, layout.total)) or None
         epoch = as_epoch(_value(text, layout.epoch))
-        losses = {
-            name if isinstance(name, str) else text[name[0] : name[1]]: value
-            for name, span in layout.losses
-            if (value := _value(text, span)) is not None
-        }
+        losses = _named_values(text, layout.losses)
         if layout.wording and not self._believes(layout, epoch if step is None else step):
             return None, SetAside(layout.rule, _NOT_BELIEVED[layout.trust])
         if layout.bar and not layout.unknown_bar:
@@ -189,6 +185,7 @@ class Interpreter:
             epoch=epoch,
             total_epochs=self._total_epochs,
             losses=losses,
+            validation_losses=_named_values(text, layout.validation_losses) if layout.validation_losses else {},
             learning_rate=_value(text, layout.learning_rate),
             grad_norm=_value(text, layout.grad_norm),
             rank=rank,
@@ -265,3 +262,11 @@ class Interpreter:
 
 def _value(text: str, span: Span | None) -> float | None:
     return read_logged_number(text[span[0] : span[1]]) if span else None
+
+
+def _named_values(text: str, places: tuple[tuple[Span | str, Span], ...]) -> dict[str, float]:
+    return {
+        name if isinstance(name, str) else text[name[0] : name[1]]: value
+        for name, span in places
+        if (value := _value(text, span)) is not None
+    }

@@ -47,6 +47,8 @@ class ReadingLayout:
     total_epochs: Span | None = None
     losses: tuple[tuple[Span | str, Span], ...] = ()
     """Each name, or where it stands, and its value. The main one is first."""
+    validation_losses: tuple[tuple[Span | str, Span], ...] = ()
+    """Likewise, for those that stand beside a training loss."""
     learning_rate: Span | None = None
     grad_norm: Span | None = None
     trust: Trust = Trust.FULL
@@ -149,6 +151,10 @@ def _layout(
         ]
         layout = replace(layout, unnamed=tuple(unnamed[:MAX_UNNAMED_VALUES]))
     if own:
+        if held_out:
+            layout = replace(
+                layout, validation_losses=_with_losses(layout, text, held_out, formats, has_counter=True).losses
+            )
         return _with_losses(layout, text, own, formats, has_counter=bool(counters))
     if bar:
         training = context.is_training_bar(shape, description, bar, formats, has_epoch=epoch is not None)

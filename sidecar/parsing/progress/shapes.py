@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sidecar.parsing.lines.ranks import rank_span
+from sidecar.parsing.names import MAX_LOSS_NAMES
 from sidecar.parsing.numbers import TO_SHAPE, Span, is_non_finite
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.layouts import BY_NAME, ReadingLayout, SetAside, layouts_of
@@ -135,7 +136,8 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
 
 def _for_bulk(shape: Shape, text: str) -> Shape:
     (layout,) = shape.layouts
-    names = [name if isinstance(name, str) else text[name[0] : name[1]] for name, _ in layout.losses]
+    losses = layout.losses + layout.validation_losses
+    names = [name if isinstance(name, str) else text[name[0] : name[1]] for name, _ in losses]
     name, loss = layout.losses[0] if layout.losses else ("", None)
 
     def place(span: Span | None) -> NumberPlace | None:
@@ -149,14 +151,16 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
     spans = [*values, shape.rank, None, shape.scale, skipped, nan_steps]
     if any(span and span[1] - span[0] > _MAX_BULK_NUMBER_CHARS for span in spans):
         return shape
-    watched = [span for _, span in (*layout.losses, *layout.unnamed)]
+    watched = [span for _, span in (*losses, *layout.unnamed)]
     fields = tuple(field for field, span in zip(_VALUE_FIELDS, values, strict=True) if span)
     return shape._replace(
         kind=LineKind(
             names[0] if names else "", fields, layout.bar is not None, bool(watched), (*names, layout.treatment)
         ),
         places=NumberPlaces(*map(place, spans))._replace(name_digits=name_digits),
-        non_finite_losses=sum(1 << n for n, span in enumerate(watched) if is_non_finite(text[slice(*span)])),
+        non_finite_losses=sum(
+            1 << n % MAX_LOSS_NAMES for n, span in enumerate(watched) if is_non_finite(text[slice(*span)])
+        ),
         is_landmark=False,
     )
 
