@@ -99,8 +99,9 @@ def test_keras_and_paddle_loader_stalls_name_the_line(lab, name, workers):
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("name", ["keras", "paddle"])
-def test_keras_and_paddle_deadlocks_are_no_loader_stalls(lab, name):
+@needs_stacks
+@pytest.mark.parametrize("name", ["keras", "paddle", "lightning", "hf"])
+def test_a_frameworks_own_threads_neither_excuse_a_deadlock_nor_make_it_a_loader_stall(lab, name):
     watched = lab.watch(job(name, "--fault", "hang"), *SOON)
     assert verdict(lab, watched, "hang")["details"]["condition"] == "stuck"
     assert not watched.incident("dataloader_stall")

@@ -79,6 +79,7 @@ DEADLOCKED = {
     "child's output is never read": "import subprocess; subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()",
     "asyncio event": "import asyncio\nasync def main(): await asyncio.Event().wait()\nasyncio.run(main())",
     "beside tqdm's monitor": "import tqdm; bar = tqdm.tqdm(total=9); two_locks()",
+    "beside rich's live display": "import rich.live; rich.live.Live(refresh_per_second=0.01).start(); two_locks()",
     "beside a tracker's threads": "import sys; sys.path.insert(0, os.path.abspath('site-packages')); import wandb; wandb.init(); two_locks()",
     "beside a heartbeat": "def send_heartbeats(): doze()\nspawn(send_heartbeats); spawn(doze, name='GpuMonitor'); two_locks()",
     "beside a shell's monitoring loop": "import sys; os.execlp('bash', 'bash', '-c', f'while sleep 9999; do :; done & {sys.executable} -c \"import threading; threading.Event().wait()\"; true')",
