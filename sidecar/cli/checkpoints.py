@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from sidecar.job.checkpoints import KnownCheckpoint
+from sidecar.job.known_checkpoint import KnownCheckpoint
 from sidecar.model import Checkpoint, UserError
 from sidecar.observations.checkpoints import CheckpointSeen
 from sidecar.render.style import Style

@@ -5,7 +5,7 @@ import os
 from cachetools import FIFOCache
 
 from sidecar.detectors.base import Context, Detector
-from sidecar.job.checkpoints import KnownCheckpoint
+from sidecar.job.known_checkpoint import KnownCheckpoint
 from sidecar.model import Evidence, Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.checkpoints import CheckpointChecked

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from sidecar.job.checkpoints import CheckpointTracker, KnownCheckpoint, Resumption
+from sidecar.job.checkpoints import CheckpointTracker, Resumption
+from sidecar.job.known_checkpoint import KnownCheckpoint
 from sidecar.model import Checkpoint, Incident, Report
 from sidecar.text import from_system, span
 

@@ -3,15 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sidecar.job.known_checkpoint import KnownCheckpoint, Signs, is_suspect, judged, may_be_usable
 from sidecar.job.timeline import Moment, Timeline, earliest
-from sidecar.model import Checkpoint, CheckpointState, Incident, Kind
+from sidecar.model import Checkpoint, Incident, Kind
 from sidecar.observations import JobExit, Observation
 from sidecar.observations.checkpoints import (
     CheckpointChecked,
@@ -21,8 +19,7 @@ from sidecar.observations.checkpoints import (
     CheckpointRequest,
     CheckpointSeen,
 )
-from sidecar.parsing.checkpoints.names import NamedPosition, position_in
-from sidecar.text import from_system
+from sidecar.parsing.checkpoints.names import NamedPosition
 
 MAX_KNOWN = 1000
 MAX_REPORTED = 100
@@ -30,96 +27,10 @@ MAX_MENTIONS = 16
 MAX_SAMPLED_AT_ONCE = 4
 LOSS_VISIBLE_SECONDS = 60.0
 """A checkpoint is sampled if no loss was seen for this long before it."""
-LAST_DATE = 2**35
 
 _NAN_KINDS = ("nan_loss", "nan_gradient")
 _DIVERGENCE = "divergence"
 _SIGN_KINDS = (*_NAN_KINDS, _DIVERGENCE, "not_learning", "loss_spike")
-
-
-@dataclass(eq=False)
-class KnownCheckpoint:
-    seen: CheckpointSeen
-    result: CheckpointChecked | None = None
-    progress: Moment = field(default_factory=Moment)
-    """Where the run was when it was saved."""
-    gone: bool = False
-    held: bool = False
-    copy_of: str | None = None
-
-    @cached_property
-    def named(self) -> NamedPosition:
-        return position_in(self.copy_of or self.seen.path)
-
-    @property
-    def path(self) -> str:
-        return self.seen.path
-
-    @property
-    def own_step(self) -> int | None:
-        """The step that its name or its contents give."""
-        counted = None if self._number_counts_epochs else self.named.number
-        return _first_known(self.named.step, self.result.step if self.result else None, counted)
-
-    @property
-    def step(self) -> int | None:
-        return _first_known(self.own_step, self.progress.step)
-
-    @property
-    def epoch(self) -> int | None:
-        counted = self.named.number if self._number_counts_epochs else None
-        return _first_known(self.named.epoch, counted, self.result.epoch if self.result else None)
-
-    @property
-    def _number_counts_epochs(self) -> bool:
-        if (number := self.named.number) is None:
-            return False
-        if self.result and self.result.epoch is not None:
-            return abs(number - self.result.epoch) <= 1 and number != self.result.step
-        step, epoch, _ = self.progress
-        return epoch is not None and number <= epoch + 1 and (step is None or step > 2 * number)
-
-    @property
-    def is_checked(self) -> bool:
-        return self.result is not None and not self.result.partial
-
-    def is_before(self, moment: Moment) -> bool | None:
-        """None if they share no measure. What is saved at the step of a bad sign holds that step's update."""
-        if self.own_step is not None and moment.step is not None:
-            return self.own_step < moment.step
-        if moment.time is not None:
-            return self.seen.saved_at < moment.time or self._is_earlier_epoch(moment)
-        return self._is_earlier_epoch(moment) if self.epoch is not None and moment.epoch is not None else None
-
-    def _is_earlier_epoch(self, moment: Moment) -> bool:
-        return self.epoch is not None and moment.epoch is not None and self.epoch < int(moment.epoch)
-
-    def entry(self) -> Checkpoint:
-        state: CheckpointState = self.result.state if self.result else "unverified"
-        reason = self.result.reason if self.result else "Its weights were not read."
-        if self.gone and state != "gone":
-            state, reason = (
-                "gone",
-                f"It has been removed, and was {state}." if self.is_checked else "It has been removed.",
-            )
-        return Checkpoint(
-            path=from_system(self.path),
-            step=self.step,
-            epoch=self.epoch,
-            state=state,
-            reason=reason,
-            saved_at=datetime.fromtimestamp(int(min(max(self.seen.saved_at, 0), LAST_DATE)), UTC),
-            copy_of=self.copy_of and from_system(self.copy_of),
-        )
-
-
-class Signs(NamedTuple):
-    """Where the run began to go wrong. Each is None while nothing of its sort is going on."""
-
-    first: Moment | None = None
-    """Any sign that the weights may be in danger."""
-    nan: Moment | None = None
-    divergence: Moment | None = None
 
 
 class Resumption(NamedTuple):
@@ -246,7 +157,7 @@ class CheckpointTracker:
         if self._entries is None or self._entries[0] != signs:
             order, chosen = self.oldest_first(), self._candidates(signs)[:1]
             listed = [known for known in order[:-MAX_REPORTED] if known in chosen] + order[-MAX_REPORTED:]
-            self._entries = signs, tuple(_masked(_judged(known, signs), mask) for known in listed)
+            self._entries = signs, tuple(_masked(judged(known, signs), mask) for known in listed)
         return self._entries[1]
 
     def resumption(self, *, final: bool) -> Resumption | None:
@@ -256,13 +167,13 @@ class CheckpointTracker:
             return None
         signs, order = self._signs(), self.oldest_first()
         unread = [known for known in self._candidates(signs) if not known.result]
-        usable = [known for known in self._candidates(signs) if known.result or not _is_suspect(known, signs)]
+        usable = [known for known in self._candidates(signs) if known.result or not is_suspect(known, signs)]
         chosen = next(iter(usable or ([] if final else unread)), None)
         newer = order[order.index(chosen) + 1 :] if chosen else order
         return Resumption(
             chosen=chosen,
             waiting=chosen is not None and chosen.result is None and not final,
-            later=tuple(_judged(known, signs) for known in newer if not known.gone and known.seen.settled),
+            later=tuple(judged(known, signs) for known in newer if not known.gone and known.seen.settled),
             signs=signs,
             latest=self.timeline.latest,
             lost_a_good_one=self._lost_a_good_one(signs, newer),
@@ -334,7 +245,7 @@ class CheckpointTracker:
                 continue
             if to_keep and signs.first and known.is_before(signs.first) is False:
                 continue
-            if _may_be_usable(known, signs):
+            if may_be_usable(known, signs):
                 found.append(known)
                 if known.is_checked:
                     break
@@ -357,46 +268,13 @@ class CheckpointTracker:
         removed = [known for known in newer if known.gone] + [
             old for old in self._replaced if self.get(old.path) in newer
         ]
-        if any(known.is_before(signs.first) and _may_be_usable(known, signs) for known in removed):
+        if any(known.is_before(signs.first) and may_be_usable(known, signs) for known in removed):
             return True
         steps = sorted({known.own_step for known in newer if known.own_step is not None and not known.gone})
         if len(steps) < 2 or len(newer) < len(self._known):
             return False
         interval = steps[1] - steps[0]
         return steps[0] >= 2 * interval and interval < (signs.first.step or 0) <= steps[0]
-
-
-def _may_be_usable(known: KnownCheckpoint, signs: Signs) -> bool:
-    if known.result and known.result.state not in ("good", "unverified"):
-        return False
-    if signs.divergence and (before := known.is_before(signs.divergence)) is not True:
-        return before is None and known.result is None  # its step may be inside it
-    is_unreadable = known.result is not None and known.is_checked and known.result.state == "unverified"
-    return not (is_unreadable and _is_suspect(known, signs))
-
-
-def _is_suspect(known: KnownCheckpoint, signs: Signs) -> bool:
-    return any(sign and not known.is_before(sign) for sign in (signs.nan, signs.divergence))
-
-
-def _judged(known: KnownCheckpoint, signs: Signs) -> Checkpoint:
-    """The entry, with what the time of its saving adds to what was read."""
-    entry = known.entry()
-    sign = signs.divergence or signs.nan
-    if entry.state not in ("good", "unverified") or not sign:
-        return entry
-    before, event = known.is_before(sign), "the loss began to diverge" if signs.divergence else "the first bad sign"
-    event += "" if sign.step is None else f", at step {sign.step}"
-    if signs.divergence and before is False:
-        return replace(entry, state="ruined", reason=f"It was saved after {event}.")
-    if before is None and (signs.divergence or entry.state == "unverified"):
-        return replace(
-            entry, state="unverified", reason=f"{entry.reason} Nothing shows that it is from before {event}."
-        )
-    if entry.state == "unverified" and not (known.result and known.result.partial):
-        judgement = f"it is from before {event}" if before else f"it is probably ruined: it was saved after {event}"
-        return replace(entry, reason=f"{entry.reason} Judged only by time, {judgement}.")
-    return entry
 
 
 def _masked(entry: Checkpoint, mask: Callable[[str], str]) -> Checkpoint:
@@ -407,7 +285,3 @@ def _masked(entry: Checkpoint, mask: Callable[[str], str]) -> Checkpoint:
 
 def _unchecked(candidates: list[KnownCheckpoint]) -> tuple[str, ...]:
     return tuple(known.path for known in candidates if not known.is_checked)
-
-
-def _first_known(*values: int | None) -> int | None:
-    return next((value for value in values if value is not None), None)

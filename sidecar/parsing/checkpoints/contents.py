@@ -10,7 +10,7 @@ from sidecar.parsing.checkpoints.floats import FloatType
 
 MAX_INDEX_BYTES = 4 << 20
 """The most that is read in one piece, and so the limit for a header or a zip directory."""
-MAX_TENSORS = 100_000
+MAX_TENSORS, MAX_DIMENSIONS = 100_000, 64
 
 
 class Incomplete(Exception):
@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ".".join(self.keys)
+        return ".".join(self.keys) or "without a name"
 
 
 @dataclass

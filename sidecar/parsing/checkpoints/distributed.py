@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sidecar.parsing.checkpoints import safetensors, torch_save
 from sidecar.parsing.checkpoints.archives import SIGNATURE, Archive
-from sidecar.parsing.checkpoints.contents import Contents, Incomplete, Unsupported, Window
+from sidecar.parsing.checkpoints.contents import Contents, Incomplete, Tensor, Unsupported, Window
 from sidecar.parsing.checkpoints.pickled_arrays import COUNTER_KEYS, counters_from
 from sidecar.parsing.checkpoints.pickles import read_pickle
 
@@ -35,22 +35,34 @@ def read_metadata(file: Window) -> dict[str, list[Piece]]:
 
 def read(file: Window, pieces: list[Piece], *, every: int = 1) -> Contents:
     """With `every` above 1, only some of the pieces are opened. All must be inside the file."""
-    if safetensors.is_safetensors(file.at(0, min(file.size, 16))):
-        return safetensors.read(file, "")
     parts = [(piece.name, file.part(piece.offset, piece.size)) for piece in pieces]
     contents = counters_from(dict(_counters(parts)))
     for name, part in parts[::every]:
-        if part.at(0, len(SIGNATURE)) != SIGNATURE:
-            raise Unsupported("is compressed or encoded in a way that cannot be checked")
+        if not _is_archive(part):
+            contents.tensors = _safetensors_in(file, [part for _, part in parts])
+            break
         for tensor in torch_save.read_archive(Archive(part)).tensors:
             contents.add(tensor._replace(keys=(name, *tensor.keys)))
     return contents
 
 
+def _is_archive(part: Window) -> bool:
+    return part.at(0, min(part.size, len(SIGNATURE))) == SIGNATURE
+
+
+def _safetensors_in(file: Window, parts: list[Window]) -> list[Tensor]:
+    """With that serialization, all the tensors come as one safetensors file, behind the other values."""
+    start = max((part.start + part.size - file.start for part in parts if _is_archive(part)), default=0)
+    rest = file.part(start, file.size - start)
+    if not safetensors.is_safetensors(rest.at(0, min(rest.size, 16))):
+        raise Unsupported("is compressed or encoded in a way that cannot be checked")
+    return safetensors.read(rest, "").tensors
+
+
 def _counters(parts: list[tuple[str, Window]]) -> Iterator[tuple[str, int]]:
     for name, part in parts:
         key = name.rpartition(".")[2]
-        if key in COUNTER_KEYS and name.count(".") <= 1 and part.at(0, len(SIGNATURE)) == SIGNATURE:
+        if key in COUNTER_KEYS and name.count(".") <= 1 and _is_archive(part):
             value = torch_save.saved_object(Archive(part))
             if type(value) is int:
                 yield key, value

@@ -19,8 +19,11 @@ _DATA_WORDS = (
     r"|rollouts?|pretrained|grads?|gradients"
 )
 _DATA_FILE = re.compile(rf"(?<![a-z])(?:{_DATA_WORDS})(?![a-z])", re.IGNORECASE)
-_DATA_FOLDER = re.compile(rf"(?:\w+[-_])?(?:{_DATA_WORDS}|processed)|models--.*", re.IGNORECASE)
-_SAYS_CHECKPOINT = re.compile(r"checkpoint|ckpt|model|weight|best|epoch[-_=]?\d.*\d\.\d", re.IGNORECASE)
+_DATA_FOLDER = re.compile(rf"(?:\w+[-_])?(?:{_DATA_WORDS}|processed)", re.IGNORECASE)
+_SAYS_CHECKPOINT = re.compile(
+    r"checkpoint|ckpt|model|weight|best|(?:loss|score|metric)[-_=]?(?:\d+\.\d|nan)|pretrained.(?:ep|step|iter)",
+    re.IGNORECASE,
+)
 _TEMPORARY = re.compile(r"(?:^|[-_.])(?:te?mp|partial|incomplete)(?:$|[-_.])", re.IGNORECASE)
 
 _STEP_WORD = r"(?:global_?)?steps?|iter(?:s|ation)?|it|updates?|ba"
@@ -94,8 +97,7 @@ def has_sure_suffix(name: str) -> bool:
 
 def may_hold_tensors(name: str) -> bool:
     """By its suffix, and unless it is named for data, as `predictions.npy` is."""
-    is_data = _DATA_FILE.search(stem_of(name)) and not (_SAYS_CHECKPOINT.search(name) or name.endswith(".ckpt"))
-    return bool(_SUFFIX.search(name)) and not is_data
+    return bool(_SUFFIX.search(name) and (_SAYS_CHECKPOINT.search(name) or not _DATA_FILE.search(stem_of(name))))
 
 
 def is_checkpoint_file(path: str) -> bool:
@@ -106,9 +108,9 @@ def is_checkpoint_file(path: str) -> bool:
     if not (suffix := _SUFFIX.search(name)):
         return name.startswith(("checkpoint", "ckpt")) and is_numbered_folder(name)  # Flax
     folder_name = os.path.basename(folder)
-    if not may_hold_tensors(name) or "/models--" in folder:
+    if not may_hold_tensors(name) or "/models--" in folder or folder_name.lower().startswith("pretrained"):
         return False
-    if _DATA_FOLDER.fullmatch(folder_name) and not re.search(r"checkpoint|ckpt|epoch|step|last|best", name, re.I):
+    if _DATA_FOLDER.fullmatch(folder_name) and not _LIKELY.search(name):
         return False
     return bool(suffix["sure"] or _LIKELY.search(name) or re.search(r"checkpoint|ckpt", folder_name, re.IGNORECASE))
 
@@ -116,6 +118,11 @@ def is_checkpoint_file(path: str) -> bool:
 def is_numbered_folder(name: str) -> bool:
     """A folder that is one checkpoint: `checkpoint-20`, `global_step20`, `iter_0000020`."""
     return _NUMBERED_FOLDER.fullmatch(name) is not None
+
+
+def loaded_as(name: str) -> str:
+    """TensorFlow is given the start that its files' names share."""
+    return name.removesuffix(".index")
 
 
 def is_temporary(path: str) -> bool:

@@ -1,9 +1,15 @@
 """NumPy arrays inside a pickle, which is how Paddle, and many a hand-written trainer, save their weights."""
 
+import codecs
+import io
+import math
+import operator
 import re
-from typing import Any
+from functools import partial
+from typing import IO, Any, cast
 
-from sidecar.parsing.checkpoints.contents import Contents, Tensor, Unsupported, Window
+from sidecar.parsing.checkpoints.archives import Member
+from sidecar.parsing.checkpoints.contents import MAX_DIMENSIONS, Contents, Tensor, Unsupported, Window
 from sidecar.parsing.checkpoints.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FloatType
 from sidecar.parsing.checkpoints.pickles import Blob, Node, read_pickle, walk
 
@@ -14,6 +20,7 @@ _STEP_KEYS = ("global_step", "global_steps", "num_updates", "iteration", "iter_n
 """The surest first."""
 COUNTER_KEYS = (*_STEP_KEYS, "epoch")
 MAX_SECTIONS = 32
+_OTHER_ARRAYS = "holds arrays of a kind that cannot be checked"
 _NOT_THE_RUNS = re.compile(r"args|config|cfg|param|sched|opt|scaler|best", re.IGNORECASE)
 
 
@@ -26,17 +33,26 @@ def read(file: Window, name: str) -> Contents:
     if isinstance(root, Node) and root.name == "_reconstruct" and isinstance(root.state[4], list):
         root = root.state[4][0]  # `numpy.save` wraps a dictionary in an array of one object
     contents = counters_in(root)
-    for keys, array in walk(root, _ARRAYS):
-        if not array.arguments:  # the function itself, as JAX passes it on
-            raise Unsupported("holds arrays of a kind that cannot be checked")
-        dtype, data = _parts_of(array)
-        code = dtype.arguments[0] if isinstance(dtype.arguments[0], str) else dtype.arguments[0].name
-        is_bfloat16 = code == "bfloat16" or (code == "u2" and ".pd" in name)  # Paddle keeps it in uint16
-        if kind := BFLOAT16 if is_bfloat16 else float_type(dtype.state[1] + code):
-            if not isinstance(data, Blob):
-                raise Unsupported("keeps its arrays as text (pickle protocol 2), which cannot be checked")
-            contents.add(Tensor(keys, kind, file.absolute(*data), data.size))
+    add_arrays(contents, root, Member(file.size, file), uint16_is_bfloat16=".pd" in name)  # as in Paddle
     return contents
+
+
+def add_arrays(contents: Contents, root: Any, pickle: Member, *, uint16_is_bfloat16: bool = False) -> None:
+    """`root` is what was read from `pickle`."""
+    for keys, array in walk(root, _ARRAYS):
+        dtype, shape, data = _parts_of(array)
+        code = dtype.arguments[0] if isinstance(dtype.arguments[0], str) else dtype.arguments[0].name
+        is_bfloat16 = code == "bfloat16" or (code == "u2" and uint16_is_bfloat16)
+        kind = BFLOAT16 if is_bfloat16 else float_type(dtype.state[1] + code)
+        if kind is None or 0 in shape:
+            continue
+        if isinstance(data, Blob):
+            contents.add(pickle.tensor(keys, kind, *data))
+        elif isinstance(data, Node) and data.name == "encode":
+            size = math.prod(map(operator.index, shape[:MAX_DIMENSIONS])) * (2 if is_bfloat16 else int(code[1:]))
+            contents.add(Tensor(keys, kind, 0, size, partial(_bytes_of_text, pickle, data.arguments[0])))
+        else:
+            raise Unsupported(_OTHER_ARRAYS)
 
 
 def float_type(descr: str) -> FloatType | None:
@@ -62,10 +78,32 @@ def counters_from(found: dict[str, int]) -> Contents:
     return Contents(step=next((found[key] for key in _STEP_KEYS if key in found), None), epoch=found.get("epoch"))
 
 
-def _parts_of(array: Node) -> tuple[Node, Any]:
-    if array.name == "_frombuffer":
-        return array.arguments[1], array.arguments[0]
-    if array.name == "_reconstruct":
+def _parts_of(array: Node) -> tuple[Node, Any, Any]:
+    """Its type, its shape and its data."""
+    if array.name == "_frombuffer" and array.arguments:
+        return array.arguments[1], array.arguments[2], array.arguments[0]
+    if array.name == "_reconstruct" and array.arguments:
         state = array.state[0] if isinstance(array.state[0], tuple) else array.state
-        return state[2], state[4]
-    raise Unsupported("was written by joblib, whose arrays cannot be checked")
+        return state[2], state[1], state[4]
+    raise Unsupported(_OTHER_ARRAYS)  # joblib's, or JAX's
+
+
+def _bytes_of_text(pickle: Member, text: str | Blob) -> IO[bytes]:
+    """Protocol 2, which `torch.save` uses, has no bytes. Each is written as the character of that number, in UTF-8."""
+    if isinstance(text, str):
+        return io.BytesIO(text.encode("latin-1"))
+    stream = pickle.open()
+    stream.seek(text.offset)
+    return cast(IO[bytes], _CharactersAsBytes(stream))
+
+
+class _CharactersAsBytes(io.RawIOBase):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._decode = stream, codecs.getincrementaldecoder("utf-8")().decode
+
+    def read(self, size: int = -1) -> bytes:
+        """Never reads past the last character that is asked for, since other data follows the text."""
+        data = bytearray()
+        while len(data) < size and (encoded := self._stream.read(size - len(data))):
+            data += self._decode(encoded).encode("latin-1")
+        return bytes(data)

@@ -5,14 +5,13 @@ from functools import cache
 from typing import Any
 
 from sidecar.parsing.checkpoints.archives import Archive, Member
-from sidecar.parsing.checkpoints.contents import Contents, Incomplete, Window
+from sidecar.parsing.checkpoints.contents import MAX_DIMENSIONS, Contents, Incomplete, Window
 from sidecar.parsing.checkpoints.floats import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, FLOAT64
-from sidecar.parsing.checkpoints.pickled_arrays import counters_in
+from sidecar.parsing.checkpoints.pickled_arrays import add_arrays, counters_in
 from sidecar.parsing.checkpoints.pickles import read_pickle, walk
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _COUNT_BYTES = 8
-_MAX_DIMENSIONS = 64
 _TENSORS = frozenset({"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"})
 _FLOATS = {
     "FloatStorage": FLOAT32,
@@ -34,8 +33,13 @@ def is_archive(archive: Archive) -> bool:
 def read_archive(archive: Archive) -> Contents:
     folder = (_pickle_in(archive) or "").removesuffix("data.pkl")
     is_big = f"{folder}byteorder" in archive.names and archive.member(f"{folder}byteorder").open().read(3) == b"big"
-    root = saved_object(archive)
-    return _contents(root, cache(lambda key: archive.member(f"{folder}data/{key}")), ">" if is_big else "<")
+    pickle = archive.member(f"{folder}data.pkl")
+    return _contents(
+        read_pickle(pickle.open()),
+        pickle,
+        cache(lambda key: archive.member(f"{folder}data/{key}")),
+        ">" if is_big else "<",
+    )
 
 
 def saved_object(archive: Archive) -> Any:
@@ -59,15 +63,16 @@ def read_legacy(file: Window, name: str) -> Contents:
         size = int.from_bytes(file.at(offset, _COUNT_BYTES), "little") * widths[key]
         storages[key] = Member(size, file.part(offset + _COUNT_BYTES, size))
         offset += _COUNT_BYTES + size
-    return _contents(root, storages.__getitem__, "<")
+    return _contents(root, Member(file.size, file), storages.__getitem__, "<")
 
 
 def _pickle_in(archive: Archive) -> str | None:
     return next((name for name in archive.names if name.partition("/")[2] == "data.pkl"), None)
 
 
-def _contents(root: Any, storage_of: Callable[[str], Member], byte_order: str) -> Contents:
+def _contents(root: Any, pickle: Member, storage_of: Callable[[str], Member], byte_order: str) -> Contents:
     contents = counters_in(root)
+    add_arrays(contents, root, pickle)
     for keys, tensor in walk(root, _TENSORS):
         if tensor.arguments:
             storage, start, shape, strides = tensor.arguments[:4]
@@ -81,7 +86,7 @@ def _contents(root: Any, storage_of: Callable[[str], Member], byte_order: str) -
 
 def _extent(shape: Any, strides: Any) -> int:
     """The values from a tensor's first to its last. The rest of its storage may never have been initialised."""
-    pairs = zip(shape[:_MAX_DIMENSIONS], strides[:_MAX_DIMENSIONS], strict=True)
+    pairs = zip(shape[:MAX_DIMENSIONS], strides[:MAX_DIMENSIONS], strict=True)
     dimensions = [(_whole(length), _whole(stride)) for length, stride in pairs]
     if not all(length for length, _ in dimensions):
         return 0

@@ -206,7 +206,8 @@ class _Check:
         offsets = range(start, end, size)
         if tensor.unpack:
             with tensor.unpack() as stream:
-                stream.seek(start)
+                if start:
+                    stream.seek(start)
                 for offset in offsets[:1] if self._sample else offsets:
                     if len(data := stream.read(min(size, end - offset))) < min(size, end - offset):
                         raise Incomplete("is damaged: a tensor's data ends early")

@@ -171,7 +171,7 @@ def _groups(folder: str, listed: list[str], wanted: Callable[[str], bool]) -> It
             groups[names.group_key(name)].append(name)
     for group in groups.values():
         if main := next((name for name in group if not names.is_auxiliary(name)), None):
-            yield os.path.join(folder, main), group
+            yield os.path.join(folder, names.loaded_as(main) if len(group) > 1 else main), group
 
 
 def _is_unnumbered_auxiliary(name: str) -> bool:

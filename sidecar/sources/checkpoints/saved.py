@@ -43,10 +43,10 @@ class SavedCheckpoints:
 
 
 def may_be_checkpoint(path: str) -> bool:
-    """In a folder that the user says holds checkpoints, NumPy's files need no telling name."""
+    """In a folder that the user says holds checkpoints, a file needs no telling name."""
     name = os.path.basename(path)
-    has_suffix = names.has_sure_suffix(name) or name.endswith((".npy", ".npz"))
-    return names.is_checkpoint_file(path) or (has_suffix and names.may_hold_tensors(name))
+    is_numpy = name.endswith((".npy", ".npz")) and names.may_hold_tensors(name)
+    return names.is_checkpoint_file(path) or names.has_sure_suffix(name) or is_numpy
 
 
 def checkpoints_under(top: str, wanted: Callable[[str], bool]) -> tuple[list[StoredCheckpoint], list[str]]:
