@@ -5,8 +5,13 @@ TORCH := torch==2.13.0
 
 .PHONY: demo test test-frameworks test-cluster wheels lint check-wheel check-oldest bench clean
 
+# The first run turns NaN and rotates its good checkpoints away. The second resumes from the one that the verdict names.
 demo: .venv/.tool
-	$(BIN)/sidecar watch -- $(BIN)/python examples/train.py --fail diverge
+	rm -rf build/demo
+	$(BIN)/sidecar watch --keep-checkpoint build/demo/kept --report build/demo/report.json -- \
+		$(BIN)/python examples/train.py --out build/demo/out --fail diverge --at 70
+	$(BIN)/sidecar watch -- $(BIN)/python examples/train.py --out build/demo/out --resume \
+		"$$($(BIN)/python -c 'import json; print(json.load(open("build/demo/report.json"))["resume_from"])')"
 
 # Three at once even on two cores: most of these tests wait for a job.
 test: .venv/.tests

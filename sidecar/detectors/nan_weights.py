@@ -50,9 +50,16 @@ class NanWeightsDetector(Detector):
             if (incident := self.store.get(KEY)) and series_of(incident.details["checkpoint"]) == series:
                 self.store.resolve(KEY)
         elif newest.result.nan_in_parameter or series in self._had_clean:
-            is_known = any(other.failing and other.kind is Kind.NAN_LOSS for other in self.job.incidents)
-            if not is_known:
+            if not any(map(_is_nan_loss, self.job.incidents)):
                 self.store.reword(KEY, _describe(newest, newest.result))
+
+    def tick(self) -> None:
+        """Once the loss itself shows the NaN, that incident says more."""
+        if self.store.is_open(KEY) and any(_is_nan_loss(other) and other.key != KEY for other in self.job.incidents):
+            self.store.withdraw(KEY)
+
+    def finish(self) -> None:
+        self.tick()
 
     def _newest_read(self, series: str) -> KnownCheckpoint | None:
         for known in reversed(self.job.checkpoints.oldest_first()):
@@ -63,6 +70,10 @@ class NanWeightsDetector(Detector):
             ):
                 return known
         return None
+
+
+def _is_nan_loss(incident: Incident) -> bool:
+    return incident.failing and incident.kind is Kind.NAN_LOSS
 
 
 def _is_clean(result: CheckpointChecked) -> bool:

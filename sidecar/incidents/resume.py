@@ -41,6 +41,8 @@ def without_resume_advice(incident: Incident, report: Report) -> Incident:
 
 
 def _advice(answer: Resumption) -> str:
+    if answer.waiting:
+        return "Its checkpoints are being checked: the report will name the one to resume from."
     sentences = _with_checkpoint(answer, answer.chosen) if answer.chosen else _without_checkpoint(answer)
     return from_system(" ".join([*sentences, *_about_keeping(answer)]))
 
@@ -57,9 +59,6 @@ def _advised(incident: Incident, advice: str, *, is_specific: bool) -> Incident:
 
 
 def _with_checkpoint(answer: Resumption, chosen: KnownCheckpoint) -> Iterator[str]:
-    if answer.waiting:
-        yield f"The checkpoints are being checked; the newest that may be good is {chosen.path}."
-        return
     facts = ", ".join(filter(None, [_place(chosen), _assurance(answer, chosen), chosen.copy_of and "our copy"]))
     later = _useless(answer.later, "later ")
     yield f"Resume from {chosen.path} ({facts}){f'; {later}' if later else ''}."
@@ -71,7 +70,7 @@ def _with_checkpoint(answer: Resumption, chosen: KnownCheckpoint) -> Iterator[st
 
 def _without_checkpoint(answer: Resumption) -> Iterator[str]:
     if useless := _useless(answer.later, ""):
-        yield f"No good checkpoint of this run survives: {useless}."
+        yield f"No good checkpoint of this run survives. {useless[0].upper()}{useless[1:]}."
     elif answer.lost_a_good_one:
         yield "No checkpoint of this run survives."
     else:

@@ -38,7 +38,7 @@ class Resumption(NamedTuple):
 
     chosen: KnownCheckpoint | None
     waiting: bool
-    """`chosen` is only the one that is being checked."""
+    """A checkpoint that may be the answer has yet to be read."""
     later: tuple[Checkpoint, ...]
     """The newer ones that are still there but of no use, oldest first."""
     signs: Signs
@@ -139,6 +139,7 @@ class CheckpointTracker:
         return next((k.seen.saved_at for k in whole if not k.result or k.result.state != "incomplete"), None)
 
     def request(self) -> CheckpointRequest:
+        self._place_newest()
         signs = self._signs()
         is_copying = self._being_copied is not None
         if self.keeping and signs.first and not is_copying:
@@ -170,9 +171,10 @@ class CheckpointTracker:
         usable = [known for known in self._candidates(signs) if known.result or not is_suspect(known, signs)]
         chosen = next(iter(usable or ([] if final else unread)), None)
         newer = order[order.index(chosen) + 1 :] if chosen else order
+        is_being_saved = any(not (known.seen.settled or known.gone or is_suspect(known, signs)) for known in newer)
         return Resumption(
             chosen=chosen,
-            waiting=chosen is not None and chosen.result is None and not final,
+            waiting=not final and (is_being_saved or (chosen is not None and chosen.result is None)),
             later=tuple(judged(known, signs) for known in newer if not known.gone and known.seen.settled),
             signs=signs,
             latest=self.timeline.latest,
@@ -188,7 +190,7 @@ class CheckpointTracker:
     def _add(self, seen: CheckpointSeen) -> None:
         known = self._known.get(seen.path)
         if known is None or known.seen.version != seen.version:
-            if known and known.seen.settled:
+            if known:
                 self._replaced[1:] = [known]
             known = self._known[seen.path] = KnownCheckpoint(seen)
         known.seen, known.gone, known.held = seen, False, False
@@ -198,6 +200,12 @@ class CheckpointTracker:
         if len(self._known) > MAX_KNOWN:
             oldest = min(self._known.values(), key=lambda k: (k.copy_of is not None, not k.gone, k.seen.saved_at))
             del self._known[oldest.path]
+
+    def _place_newest(self) -> None:
+        """The output that was printed just before a save may reach us after it."""
+        for known in self.oldest_first()[-MAX_SAMPLED_AT_ONCE:] if self._live else ():
+            if (progress := self.timeline.at_time(known.seen.saved_at))[:2] != known.progress[:2]:
+                known.progress, self._entries = progress, None
 
     @property
     def _has_few_epochs(self) -> bool:

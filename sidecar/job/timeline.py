@@ -37,6 +37,7 @@ class Timeline:
     def __init__(self, *, live: bool) -> None:
         self._live = live
         self._points: list[_Point] = []
+        self._first_numbers: list[int] = []
         self._counts_each_epoch = False
         self.loss_seen_at: float | None = None
         self._not_finite: dict[str, tuple[int, Moment]] = {}
@@ -51,11 +52,21 @@ class Timeline:
         """This comes well before an incident, which waits until an overflow cannot be routine."""
         return [moment for _, moment in self._not_finite.values()]
 
+    @property
+    def resumed_within(self) -> range:
+        """If the run's first steps show that it did not begin at 0: where the checkpoint that it loaded must be."""
+        if len(self._first_numbers) < 2:
+            return range(0)
+        first, second = self._first_numbers
+        return range(first - (second - first), first + 1) if first > second - first + 1 > 1 else range(0)
+
     def note(self, step: Step, now: float) -> None:
         if not step.training:
             return
         if step.gained or not self._points:
             self._add_point(step, now)
+            if len(self._first_numbers) < 2 and step.number:
+                self._first_numbers.append(step.number)
         if (loss := step.losses.get(step.main_loss or "")) is not None:
             self.loss_seen_at = now
             if self._not_finite or not math.isfinite(loss):
@@ -64,8 +75,15 @@ class Timeline:
             self._follow("gradient", step.grad_norm, step)
 
     def at_time(self, time: float) -> Moment:
+        """Output comes in batches, and many jobs print few steps, so the step is taken from between two points."""
         index = bisect_right(self._points, time, key=lambda point: point.seen_at) if self._live else 0
-        return self._moment(self._points[index - 1]) if index else Moment()
+        if not index:
+            return Moment()
+        before, after = self._points[index - 1], self._points[min(index, len(self._points) - 1)]
+        if before.step is None or after.step is None or after.step <= before.step:
+            return self._moment(before)
+        share = (time - before.seen_at) / (after.seen_at - before.seen_at)
+        return Moment(before.step + round(share * (after.step - before.step)), before.epoch, time)
 
     def at_number(self, number: int | None) -> Moment:
         """The latest passing of the step that the job printed so. Its time is the last at which it had not come."""
@@ -79,8 +97,8 @@ class Timeline:
         point = points[index]
         step = point.step if number is None else number + (point.step or 0) - (point.number or 0)
         time = point.seen_at - OUTPUT_LAG_SECONDS
-        if index:
-            time = points[index - 1].seen_at if point.late else max(time, points[index - 1].seen_at)
+        if point.late:
+            time = points[index - 1].seen_at if index else 0
         return Moment(step, point.epoch, time if self._live else None)
 
     def _moment(self, point: _Point) -> Moment:

@@ -20,7 +20,10 @@ from sidecar.text import elapsed
 EXIT_RETRYABLE, EXIT_FINAL = 75, 70
 NAN_SECONDS = 10.0
 NAN_REPEATS = 2
-"""One bad batch is often survived, so a NaN must last that long without a break and be seen that often again."""
+"""One bad batch is often survived, so a NaN must last that long without a break and be seen that often again.
+
+A NaN in a checkpoint's weights need not be seen again.
+"""
 DEFAULT_STOP_AFTER = 300.0
 CONSEQUENCE_SECONDS = 1800.0
 """A node that only suffers from another knows nothing of the cause, which may be a healthy save or evaluation."""
@@ -53,7 +56,7 @@ class StopPolicy:
         since, count = self._open_since[incident.id]
         delay = 0.0
         if incident.kind is Kind.NAN_LOSS:
-            if incident.count - count < NAN_REPEATS:
+            if incident.count - count < NAN_REPEATS and "checkpoint" not in incident.details:
                 return None
             delay = NAN_SECONDS
         elif incident.kind in STALL_KINDS and not incident.from_log:

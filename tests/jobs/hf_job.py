@@ -22,7 +22,7 @@ class InOrder(Trainer):
 
 
 if __name__ == "__main__":
-    args = common.parse(log_every=5, save_every=20, nan_filter=1, clip=1.0)
+    args = common.parse(log_every=5, save_every=20, keep=2, resume="", nan_filter=1, clip=1.0)
     torch.manual_seed(0)
     config = BertConfig(
         vocab_size=64,
@@ -41,10 +41,11 @@ if __name__ == "__main__":
         use_cpu=True,
         logging_steps=args.log_every,
         save_steps=args.save_every,
-        save_total_limit=2,
+        save_total_limit=args.keep,
         report_to=["tensorboard"],
         max_grad_norm=args.clip,
         dataloader_num_workers=args.workers,
         logging_nan_inf_filter=bool(args.nan_filter),
     )
-    InOrder(BertForSequenceClassification(config), training, train_dataset=Tokens(args), callbacks=[Chores()]).train()
+    trainer = InOrder(BertForSequenceClassification(config), training, train_dataset=Tokens(args), callbacks=[Chores()])
+    trainer.train(resume_from_checkpoint=args.resume or None)

@@ -53,12 +53,12 @@ class Contents:
 class Window(io.RawIOBase):
     """A range of an open file, which reads like a file of its own."""
 
-    def __init__(self, descriptor: int, start: int, size: int) -> None:
-        self._descriptor, self.start, self.size = descriptor, start, size
+    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
+        self._file, self.start, self.size = file, start, size
         self._position = 0
 
     def part(self, offset: int, size: int) -> "Window":
-        return Window(self._descriptor, self.absolute(offset, size), size)
+        return Window(self._file, self.absolute(offset, size), size)
 
     def absolute(self, offset: int, size: int) -> int:
         """Where these bytes of the window are in the file. They must all be there."""
@@ -72,10 +72,19 @@ class Window(io.RawIOBase):
         start = self.absolute(offset, size)
         if size > MAX_INDEX_BYTES:
             raise Unsupported(f"has an index of over {MAX_INDEX_BYTES >> 20} MiB, which is more than can be read")
-        return os.pread(self._descriptor, size, start)
+        self._file.seek(start)
+        return self._file.read(size)
+
+    def fill(self, block: memoryview, offset: int) -> None:
+        self._file.seek(self.absolute(offset, len(block)))
+        if (self._file.readinto(block) or 0) < len(block):
+            raise Incomplete("ends before its last tensor does")
 
     def buffered(self) -> IO[bytes]:
         return cast(IO[bytes], io.BufferedReader(self.part(0, self.size)))
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def read(self, size: int = -1) -> bytes:
         left = self.size - self._position

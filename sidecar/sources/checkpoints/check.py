@@ -1,6 +1,7 @@
 """Reads one checkpoint's weights, and says whether it is good."""
 
 import contextlib
+import io
 import math
 import os
 import re
@@ -129,12 +130,12 @@ class _Check:
                     self._unsupported = self._unsupported or f"{self._subject} {error}."
 
     @contextlib.contextmanager
-    def _opened(self, file: StoredFile) -> Iterator[tuple[int, Window]]:
+    def _opened(self, file: StoredFile) -> Iterator[Window]:
         """What was read from a file that changed meanwhile means nothing, be it good or bad."""
         self._file, descriptor = file, self._checkpoint.open(file)
         try:
             with malformed_as_incomplete():
-                yield descriptor, Window(descriptor, 0, file.size)
+                yield Window(io.FileIO(descriptor, closefd=False), 0, file.size)
         finally:
             unchanged = self._checkpoint.still_has(file, descriptor)
             os.close(descriptor)
@@ -142,7 +143,7 @@ class _Check:
                 raise _Changed
 
     def _read_trainer_state(self, file: StoredFile) -> None:
-        with self._opened(file) as (_, window):
+        with self._opened(file) as window:
             part = min(file.size, SMALL_BYTES)
             if not window.at(file.size - part, part).rstrip().endswith(b"}"):
                 raise Incomplete("is cut short")
@@ -153,14 +154,14 @@ class _Check:
         folder, present = os.path.dirname(file.name), {other.name for other in self._checkpoint.files}
         if not any(name.endswith(distributed.SUFFIX) for name in present):
             return
-        with self._opened(file) as (_, window):
+        with self._opened(file) as window:
             for name, pieces in distributed.read_metadata(window).items():
                 if os.path.join(folder, name) not in present:
                     raise Incomplete(f"names {_shortened(name)}, which is missing")
                 self._pieces[os.path.join(folder, name)] = pieces
 
     def _read_weights(self, file: StoredFile) -> None:
-        with self._opened(file) as (descriptor, window):
+        with self._opened(file) as window:
             contents = self._contents(file, window)
             self._step = contents.step if self._step is None else self._step
             self._epoch = contents.epoch if self._epoch is None else self._epoch
@@ -170,9 +171,9 @@ class _Check:
             self._tensors += len(weights)
             if self._sample:
                 weights, others = weights[:: math.ceil(len(weights) / SAMPLED_TENSORS) or 1], []
-            if tensor := self._first_with_nan(descriptor, weights):
+            if tensor := self._first_with_nan(window, weights):
                 raise _NanFound(tensor)
-            if not self._harmless_nan and (tensor := self._first_with_nan(descriptor, others)):
+            if not self._harmless_nan and (tensor := self._first_with_nan(window, others)):
                 self._harmless_nan = _shortened(tensor.name)
 
     def _contents(self, file: StoredFile, window: Window) -> Contents:
@@ -184,7 +185,7 @@ class _Check:
         every = math.ceil(len(pieces) * SAMPLED_FILES / SAMPLED_TENSORS) if self._sample else 1
         return distributed.read(window, pieces, every=every) if pieces else Contents()
 
-    def _first_with_nan(self, descriptor: int, tensors: list[Tensor]) -> Tensor | None:
+    def _first_with_nan(self, window: Window, tensors: list[Tensor]) -> Tensor | None:
         """Reads in the file's order, and only once what tied weights and views share."""
         read_to: dict[object, int] = {}
         released = min((tensor.offset for tensor in tensors), default=0)
@@ -193,15 +194,15 @@ class _Check:
             start = max(tensor.offset, read_to.get(stream, 0))
             start -= (start - tensor.offset) % tensor.type.width
             read_to[stream] = max(start, end)
-            for offset, block in self._blocks(descriptor, tensor, start, end):
+            for offset, block in self._blocks(window, tensor, start, end):
                 if has_nan(block, tensor.type):
                     return tensor
                 if offset - released >= LET_GO_BYTES and not tensor.unpack:
-                    self._release(descriptor, released, offset)
+                    self._release(window.fileno(), released, offset)
                     released = offset
         return None
 
-    def _blocks(self, descriptor: int, tensor: Tensor, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
+    def _blocks(self, window: Window, tensor: Tensor, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
         size = SAMPLE_BYTES if self._sample else BLOCK_BYTES
         offsets = range(start, end, size)
         if tensor.unpack:
@@ -215,8 +216,7 @@ class _Check:
             return
         for offset in (start, end - size) if self._sample and len(offsets) > 1 else offsets:
             block = self._buffer[: min(size, end - offset)]
-            if os.preadv(descriptor, [block], offset) < len(block):
-                raise Incomplete("ends before its last tensor does")
+            window.fill(block, offset)
             self._advance(len(block))
             yield offset, block
 

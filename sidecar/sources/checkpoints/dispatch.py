@@ -50,6 +50,7 @@ class CheckpointWorkers:
         """
         request, self._tracker.searching = self._tracker.request(), self._source.searching
         self._source.in_trouble, self._source.mentions = request.in_trouble, self._tracker.mentions
+        self._source.resumed_within = self._tracker.timeline.resumed_within
         if request.keep and not self._copier:
             task = WorkerTask(
                 checkpoints=self._files_of([request.keep]), keep_in=self._source.keep_in, earlier_copy=self._last_copy

@@ -17,6 +17,7 @@ MAX_FILES = 50_000
 """In one checkpoint, and in one listing of a folder."""
 MAX_LEVELS = 3
 """How deep a file lies in a checkpoint's folder, at most."""
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _INNER_FOLDER = re.compile(r"mp_rank_\d+(?:_\d+)*|variables")
 _STAGE_FOLDER = re.compile(r"step[-_]?\d", re.IGNORECASE)
 """More often a pipeline's stage than a checkpoint."""
@@ -66,7 +67,7 @@ class StoredCheckpoint(Struct, frozen=True):
         """A descriptor that the caller closes."""
         if self.descriptors:
             return os.dup(self.descriptors[self.files.index(file)])
-        return os.open(os.path.join(self.folder, file.name), os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+        return os.open(os.path.join(self.folder, file.name), _READ_FLAGS)
 
     def still_has(self, file: StoredFile, descriptor: int) -> bool:
         """False once the file has been changed, or removed unless it is held."""

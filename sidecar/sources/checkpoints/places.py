@@ -48,6 +48,7 @@ class CheckpointPlaces:
         self._mentions: Sequence[CheckpointMentioned] = ()
         self._pending: list[str] = []
         self._budget = CpuBudget()
+        self._has_searched = self._looked_for_resumed = False
         self._learn_from_command()
 
     def changed_files(self, mentions: Sequence[CheckpointMentioned], *, thorough: bool) -> list[str]:
@@ -61,8 +62,19 @@ class CheckpointPlaces:
                     self._learn(path, resumed=False)
         self._owner.nearby.update_cheaply()
         changes = [change for watch in self._watches for change in watch.changes(thorough=thorough)]
-        paths, self._pending = self._pending, []
+        paths, self._pending, self._has_searched = self._pending, [], True
         return paths + [path for path, status in changes if status.st_mtime >= self._since]
+
+    def learn_resumed(self, steps: range) -> None:
+        """Many trainers resume without a word. One older checkpoint just before the run's first step gives it away."""
+        if not steps or self._looked_for_resumed or not self._has_searched:
+            return
+        self._looked_for_resumed = True
+        paths = {layout.whole_folder_of(file) or file for watch in self._watches for file in watch.files}
+        positions = {path: names.position_in(path) for path in paths if not names.is_auxiliary(os.path.basename(path))}
+        found = [path for path, named in positions.items() if (named.step or named.number or -1) in steps]
+        if len(found) == 1:
+            self._learn(found[0], resumed=True)
 
     def judge(self, checkpoint: StoredCheckpoint) -> OwnerVerdict:
         """The checkpoint that the job resumed from counts as its own: it may be the only good one."""

@@ -52,9 +52,10 @@ class CheckpointSource(Source):
         self.interval = KEEPING_INTERVAL if keep_in else INTERVAL
         self.keep_in = keep_in
         self.mentions: Sequence[CheckpointMentioned] = ()
+        self.resumed_within = range(0)
         self.in_trouble = False
         self.copies: tuple[str, ...] = ()
-        """What we have written ourselves. The monitor sets this and the two above."""
+        """What we have written ourselves. The monitor sets this and the three above."""
         self._tree, self._since = tree, since
         self._roots = [os.path.realpath(folder) for folder in discover_in]
         self._places: CheckpointPlaces | None = None
@@ -88,6 +89,7 @@ class CheckpointSource(Source):
     def _look(self, *, last: bool) -> Iterator[Observation]:
         if not (places := self._places or self._start()):
             return
+        places.learn_resumed(self.resumed_within)
         changed = places.changed_files(self.mentions, thorough=last or bool(self.keep_in))
         due = self._due(everything=last)
         files = changed + [os.path.join(f.stored.folder, f.stored.main_file.name) for f in due]
