@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import scanning, watching
+from benchmarks import checkpoints, scanning, watching
 from tests.live import Lab
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     for benchmark in (
         scanning.against_mtail,
         scanning.growth,
+        checkpoints.checkpoint_speed,
         watching.relay_throughput,
         watching.step_time,
         watching.idle_cost,

@@ -49,9 +49,10 @@ class NanWeightsDetector(Detector):
         if _is_clean(newest.result):
             if (incident := self.store.get(KEY)) and series_of(incident.details["checkpoint"]) == series:
                 self.store.resolve(KEY)
-        elif newest.result.nan_in_parameter or series in self._had_clean:
-            if not any(map(_is_nan_loss, self.job.incidents)):
-                self.store.reword(KEY, _describe(newest, newest.result))
+            return
+        holds_weights = newest.result.nan_in_parameter or series in self._had_clean
+        if holds_weights and not any(map(_is_nan_loss, self.job.incidents)):
+            self.store.reword(KEY, _describe(newest, newest.result))
 
     def tick(self) -> None:
         """Once the loss itself shows the NaN, that incident says more."""

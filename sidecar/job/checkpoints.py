@@ -91,7 +91,7 @@ class CheckpointTracker:
             case CheckpointSeen():
                 self._add(observation)
             case CheckpointGone(path=path) if known := self._known.get(path):
-                known.gone, known.held = True, observation.held
+                known.seen, known.gone, known.held = replace(known.seen, settled=True), True, observation.held
             case CheckpointChecked(path=path) if known := self._known.get(path):
                 if known.seen.version == observation.version:
                     known.result = observation

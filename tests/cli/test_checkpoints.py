@@ -33,7 +33,7 @@ def test_scan_of_a_copied_run_folder_goes_by_steps_and_leaves_out_the_starting_m
 
 def test_a_message_names_the_kept_copy_while_the_job_still_runs(lab, receiver):
     program = (
-        f"import sys, time, urllib.request; sys.path.insert(0, {str(ROOT)!r})\n"
+        f"import sys, time; sys.path.insert(0, {str(ROOT)!r})\n"
         "from pathlib import Path; from tests.checkpoints import save\n"
         "def wait_for(name):\n    while not Path(name).exists(): time.sleep(.02)\n"
         "print('step 10 loss 1.5'); save('out/step-10.pt', count=10**6); wait_for('go')\n"
@@ -41,10 +41,10 @@ def test_a_message_names_the_kept_copy_while_the_job_still_runs(lab, receiver):
     )
     flags = "--keep-checkpoint", "safe", "--webhook", receiver.url
     watched = lab.watch([sys.executable, "-c", program], *flags)
-    until(lambda: watched.status()["checkpoints"])
+    until(lambda: watched.metric("sidecar_checkpoint_last_saved_timestamp_seconds"))
     (lab.folder / "go").touch()
     copy = str(lab.folder / "safe/step-10.pt")
-    until(lambda: watched.status()["resume_from"] == copy and receiver.bodies)
+    until(lambda: watched.status()["resume_from"] == copy and receiver.accepted)
     (lab.folder / "end").touch()
     report = watched.finish()
     assert [(entry["state"], entry["copy_of"] is None) for entry in report["checkpoints"]] == [
@@ -52,7 +52,9 @@ def test_a_message_names_the_kept_copy_while_the_job_still_runs(lab, receiver):
         ("good", False),
     ]
     assert (
-        receiver.bodies[-1]["report"]["root_cause"]["advice"].count(f"Resume from {copy} (step 10, checked, our copy)")
+        receiver.bodies()[-1]["report"]["root_cause"]["advice"].count(
+            f"Resume from {copy} (step 10, checked, our copy)"
+        )
         == 1
     )
 

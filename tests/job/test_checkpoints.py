@@ -2,7 +2,7 @@
 
 import os
 
-from sidecar.model import Incident, Kind, Severity
+from sidecar.model import Incident, Severity
 from sidecar.observations import JobExit
 from sidecar.observations.checkpoints import CheckpointChecked, CheckpointCopied, CheckpointGone, CheckpointSeen
 from sidecar.render.metrics import exposition
@@ -88,7 +88,7 @@ def test_another_format_is_judged_against_the_gradients_first_nan():
 
 def test_a_finite_checkpoint_from_after_a_divergence_is_ruined():
     saving_every_ten(run := Run(), ["good"] * 4)
-    diverged = Incident(kind=Kind.DIVERGENCE, severity=Severity.CRITICAL, summary="", advice="", step=30)
+    diverged = Incident(kind="divergence", severity=Severity.CRITICAL, summary="", advice="", step=30)
     run.engine.store.put("test", diverged)
     report = run.end()
     assert run.read == ["checkpoint-20"] and report.resume_from == "/out/checkpoint-20"

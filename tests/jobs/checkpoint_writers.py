@@ -1,4 +1,4 @@
-"""Writes small checkpoints into the working folder with their makers' own code. Each name begins with the right state."""
+"""Writes small checkpoints here with their makers' own code. Each name begins with the right state."""
 
 import argparse
 import os

@@ -34,6 +34,10 @@ def mentions_in(block: Block) -> list[CheckpointMentioned]:
     for data, resumed in lines.items():
         line = data.decode(errors="ignore")
         if (verb := _VERB.search(line)) and not _DENIAL.search(line):
-            paths = [path for path in _PATH.findall(line, verb.end()) if not re.fullmatch(r"[\d./]+|\w*/s|s/\w+", path)]
+            paths = [
+                path
+                for path in _PATH.findall(line, verb.end())
+                if not re.fullmatch(r"[\d./]+|[\w.]*/s|[\d.]*s/\w+", path)
+            ]
             found += [CheckpointMentioned(path=path, resumed=resumed) for path in paths[:MAX_PATHS_IN_LINE]]
     return found

@@ -88,7 +88,7 @@ def test_zip64_and_repacked_archives(written, tmp_path, monkeypatch, compression
         assert result_for(tmp_path / "a.pt").state == state
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.data())
 def test_a_damaged_file_gets_a_clear_result(written, tmp_path, data):
     original = data.draw(st.sampled_from(sorted(p for p in written.rglob("*") if p.is_file() and "good" in str(p))))

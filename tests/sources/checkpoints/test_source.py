@@ -48,7 +48,7 @@ def test_another_jobs_checkpoints_do_not_count(lab, work):
     source = source_for(lab, work)
     theirs = "import sys, time; open(sys.argv[2] + '/last.pt', 'w').write('weights'); time.sleep(600)"
     (work / "other").mkdir()
-    lab.start([*python(theirs), "--out", "other"], cwd=work)
+    lab.start(["sh", "-c", '"$@" &', "sh", *python(theirs), "--out", "other"], cwd=work).wait()  # no child of ours
     until(lambda: (work / "other/last.pt").read_text())
     assert seen(source, work) == set()
 
