@@ -51,7 +51,8 @@ class NanWeightsDetector(Detector):
                 self.store.resolve(KEY)
             return
         holds_weights = newest.result.nan_in_parameter or series in self._had_clean
-        if holds_weights and not any(map(_is_nan_loss, self.job.incidents)):
+        is_known = self.job.checkpoints.timeline.earlier_attempt_had_nan or any(map(_is_nan_loss, self.job.incidents))
+        if holds_weights and not is_known:
             self.store.reword(KEY, _describe(newest, newest.result))
 
     def tick(self) -> None:

@@ -25,7 +25,13 @@ def with_checkpoints(report: Report, tracker: CheckpointTracker, mask: Callable[
     if not (answer := tracker.resumption(final=final)):
         return report
     advice = mask(_advice(answer))
-    incidents = tuple(_advised(incident, advice, is_specific=bool(report.checkpoints)) for incident in report.incidents)
+    last_attempt = report.attempts[-1].number if report.attempts else None
+    incidents = tuple(
+        _advised(incident, advice, is_specific=bool(report.checkpoints))
+        if last_attempt in (None, incident.attempt)
+        else incident
+        for incident in report.incidents
+    )
     return replace(
         report,
         incidents=incidents,

@@ -1,5 +1,6 @@
 """The run's checkpoints: which are known, which to check next, and which to resume from."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -72,6 +73,7 @@ class CheckpointTracker:
         self._being_copied: KnownCheckpoint | None = None
         self._onsets: dict[int, tuple[Kind, Moment]] = {}
         self._needs_answer = not live
+        self._disk_full_at = math.inf
         self._exit: JobExit | None = None
         self._entries: tuple[Signs, tuple[Checkpoint, ...]] | None = None
         self._order: list[KnownCheckpoint] | None = None
@@ -108,6 +110,8 @@ class CheckpointTracker:
     def note_incidents(self, incidents: Iterable[Incident]) -> None:
         unresolved = [incident for incident in incidents if not incident.resolved]
         self._needs_answer = not self._live or any(i.failing or i.kind == _DIVERGENCE for i in unresolved)
+        full = [i.first_seen for i in unresolved if i.kind is Kind.DISK_FULL and i.from_log and i.first_seen]
+        self._disk_full_at = min(full).timestamp() if full else math.inf
         self._onsets = {
             incident.id: (incident.kind, self._onset_of(incident))
             for incident in unresolved
@@ -135,8 +139,12 @@ class CheckpointTracker:
 
     @property
     def last_saved_at(self) -> float | None:
-        whole = (known for known in reversed(self.oldest_first()) if known.seen.settled and not known.copy_of)
-        return next((k.seen.saved_at for k in whole if not k.result or k.result.state != "incomplete"), None)
+        """While a disk is full, a save counts only once it has been found whole."""
+        for known in reversed(self.oldest_first()):
+            is_whole = known.result.state != "incomplete" if known.result else known.seen.saved_at < self._disk_full_at
+            if is_whole and known.seen.settled and not known.copy_of:
+                return known.seen.saved_at
+        return None
 
     def request(self) -> CheckpointRequest:
         self._place_newest()
@@ -166,7 +174,8 @@ class CheckpointTracker:
         has_trained = self.searching and self.timeline.latest != Moment()
         if not self._wants_answer or not (self._known or has_trained):
             return None
-        signs, order = self._signs(), self.oldest_first()
+        signs = self._signs()
+        order = [known for known in self.oldest_first() if known.seen.saved_at >= self.timeline.trial_began_at]
         unread = [known for known in self._candidates(signs) if not known.result]
         usable = [known for known in self._candidates(signs) if known.result or not is_suspect(known, signs)]
         chosen = next(iter(usable or ([] if final else unread)), None)
@@ -209,7 +218,7 @@ class CheckpointTracker:
 
     @property
     def _has_few_epochs(self) -> bool:
-        step, epoch, _ = self.timeline.latest
+        step, epoch = self.timeline.latest[:2]
         return isinstance(epoch, int) and (step is None or step > 2 * (epoch + 1))
 
     def _note_copy(self, copied: CheckpointCopied) -> None:
@@ -249,6 +258,8 @@ class CheckpointTracker:
         """Those that may yet prove usable, newest first, down to the first that is known to be."""
         found = []
         for known in reversed(self.oldest_first()):
+            if known.seen.saved_at < self.timeline.trial_began_at:
+                break
             if (known.gone and not (to_keep and known.held)) or not known.seen.settled:
                 continue
             if to_keep and signs.first and known.is_before(signs.first) is False:
@@ -261,11 +272,12 @@ class CheckpointTracker:
 
     def _to_sample(self, signs: Signs) -> tuple[str, ...]:
         paths, loss_seen_at = [], self.timeline.loss_seen_at
+        in_doubt = signs.nan or self.keeping or self._disk_full_at < math.inf
         for known in self.oldest_first()[: -MAX_SAMPLED_AT_ONCE - 1 : -1]:
             if known.result:
                 break
             is_blind = loss_seen_at is None or known.seen.saved_at - loss_seen_at > LOSS_VISIBLE_SECONDS
-            if known.seen.settled and not known.gone and (is_blind or signs.nan or self.keeping):
+            if known.seen.settled and not known.gone and (is_blind or in_doubt):
                 paths.append(known.path)
         return tuple(paths)
 

@@ -58,7 +58,7 @@ class KnownCheckpoint:
             return False
         if self.result and self.result.epoch is not None:
             return abs(number - self.result.epoch) <= 1 and number != self.result.step
-        step, epoch, _ = self.progress
+        step, epoch = self.progress.step, self.progress.epoch
         return epoch is not None and number <= epoch + 1 and (step is None or step > 2 * number)
 
     @property
@@ -67,6 +67,8 @@ class KnownCheckpoint:
 
     def is_before(self, moment: Moment) -> bool | None:
         """None if they share no measure. What is saved at the step of a bad sign holds that step's update."""
+        if self.seen.saved_at < moment.attempt_began_at:
+            return True
         if self.own_step is not None and moment.step is not None:
             return self.own_step < moment.step
         if moment.time is not None:

@@ -47,7 +47,7 @@ class JobView(Protocol):
 
     @property
     def checkpoints(self) -> CheckpointTracker:
-        """Only for `get`, `oldest_first` and `last_saved_at`."""
+        """Those of the whole run, through all attempts. Detectors only read it."""
 
     @property
     def catching_up(self) -> bool:
@@ -121,7 +121,7 @@ class JobState:
             self.last_progress_at = self.now
         self.attempts.note_step(attempt, step)
         self._lifecycle.note_step(step, self.attempts.shown.steps.count, self.now)
-        self.checkpoints.timeline.note(step, self.now)
+        self.checkpoints.timeline.note(step, self.now, in_trial=attempt.announced)
         return step
 
     def note(self, observation: Observation) -> None:

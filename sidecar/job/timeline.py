@@ -18,6 +18,8 @@ class Moment(NamedTuple):
     """Counted through the whole run, even if the log starts again with each epoch."""
     epoch: int | float | None = None
     time: float | None = None
+    attempt_began_at: float = -math.inf
+    """What was saved before this comes earlier, whatever its step."""
 
 
 class _Point(NamedTuple):
@@ -39,6 +41,10 @@ class Timeline:
         self._points: list[_Point] = []
         self._first_numbers: list[int] = []
         self._counts_each_epoch = False
+        self._attempt, self._attempt_began_at = 1, -math.inf
+        self.trial_began_at = -math.inf
+        """Checkpoints from before this are of another trial's model."""
+        self.earlier_attempt_had_nan = False
         self.loss_seen_at: float | None = None
         self._not_finite: dict[str, tuple[int, Moment]] = {}
         """For the loss and the gradient: the latest position that was not finite, and where that began."""
@@ -60,9 +66,11 @@ class Timeline:
         first, second = self._first_numbers
         return range(first - (second - first), first + 1) if first > second - first + 1 > 1 else range(0)
 
-    def note(self, step: Step, now: float) -> None:
-        if not step.training:
+    def note(self, step: Step, now: float, *, in_trial: bool) -> None:
+        if not step.training or step.origin.attempt < self._attempt:
             return
+        if step.origin.attempt > self._attempt:
+            self._begin_attempt(step.origin.attempt, now, is_trial=in_trial)
         if step.gained or not self._points:
             self._add_point(step, now)
             if len(self._first_numbers) < 2 and step.number:
@@ -99,7 +107,14 @@ class Timeline:
         time = point.seen_at - OUTPUT_LAG_SECONDS
         if point.late:
             time = points[index - 1].seen_at if index else 0
-        return Moment(step, point.epoch, time if self._live else None)
+        return Moment(step, point.epoch, time if self._live else None, self._attempt_began_at)
+
+    def _begin_attempt(self, number: int, now: float, *, is_trial: bool) -> None:
+        self.earlier_attempt_had_nan |= bool(self._not_finite)
+        self._attempt, self._not_finite, self._counts_each_epoch = number, {}, False
+        if self._live and self._points:
+            self._attempt_began_at = max(self._points[-1].seen_at, now - OUTPUT_LAG_SECONDS)
+            self.trial_began_at = self._attempt_began_at if is_trial else -math.inf
 
     def _moment(self, point: _Point) -> Moment:
         return Moment(point.step, point.epoch, point.seen_at if self._live else None)

@@ -2,6 +2,7 @@
 
 import os
 
+from sidecar.incidents.store import IncidentStore
 from sidecar.model import Incident, Severity
 from sidecar.observations import JobExit
 from sidecar.observations.checkpoints import CheckpointChecked, CheckpointCopied, CheckpointGone, CheckpointSeen
@@ -89,7 +90,7 @@ def test_another_format_is_judged_against_the_gradients_first_nan():
 def test_a_finite_checkpoint_from_after_a_divergence_is_ruined():
     saving_every_ten(run := Run(), ["good"] * 4)
     diverged = Incident(kind="divergence", severity=Severity.CRITICAL, summary="", advice="", step=30)
-    run.engine.store.put("test", diverged)
+    IncidentStore(run.engine.table).put("test", diverged)
     report = run.end()
     assert run.read == ["checkpoint-20"] and report.resume_from == "/out/checkpoint-20"
     assert [entry.state for entry in report.checkpoints] == ["unverified", "good", "ruined", "ruined"]
@@ -154,6 +155,27 @@ def test_the_loss_takes_over_from_the_weights_once_it_shows_the_nan():
     run.work()
     run.train(1, 3, "nan")
     assert [incident.key for incident in run.report.incidents] == ["loss:nan"]
+
+
+def test_a_trial_is_not_resumed_from_another_trials_checkpoint_nor_failed_by_it():
+    for first_loss, first_state, code, kinds in ((None, "good", 1, ["exit_error"]), ("nan", "ruined", 0, ["nan_loss"])):
+        run = Run(keeping=True)
+        run.train(1, 10, first_loss, "trial 1")
+        run.save("trial-1/last.pt", first_state)
+        run.train(1, 10, None, "trial 2")
+        report = run.end(code)
+        assert report.resume_from is None and [incident.kind for incident in report.incidents] == kinds
+
+
+def test_a_save_that_a_full_disk_cut_short_is_not_the_last_save():
+    saving_every_ten(run := Run(), ["good"])
+    saved_at = run.engine.snapshot().checkpoint_saved_at
+    run.train(11, 20)
+    run.save("checkpoint-20", "incomplete")
+    run.print("OSError: [Errno 28] No space left on device")
+    run.wait(5)
+    run.work()
+    assert run.engine.snapshot().checkpoint_saved_at == saved_at
 
 
 def test_a_run_that_begins_above_zero_was_resumed():

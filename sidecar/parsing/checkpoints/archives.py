@@ -43,6 +43,11 @@ class Archive:
             raise Incomplete("is cut short: the zip directory that ends such a file is missing") from None
         self.names = self._zip.namelist()
 
+    @property
+    def start(self) -> int:
+        """Where the archive begins, if other data comes before it."""
+        return min(entry.header_offset for entry in self._zip.infolist())
+
     def member(self, name: str) -> Member:
         try:
             entry = self._zip.getinfo(name)

@@ -46,6 +46,23 @@ def read(file: Window, pieces: list[Piece], *, every: int = 1) -> Contents:
     return contents
 
 
+def read_unlisted(file: Window, *, limit: int) -> Contents:
+    """Without the metadata, up to `limit` pieces are found from the file's end, but their names are not known."""
+    contents, end = Contents(), file.size
+    if end and not _is_archive(file):
+        raise Unsupported("cannot be checked without its metadata")
+    for _ in range(limit):
+        if not end:
+            break
+        archive = Archive(file.part(0, end))
+        if not 0 <= archive.start < end:
+            raise Incomplete("is damaged: its pieces overlap")
+        end = archive.start
+        for tensor in torch_save.read_archive(archive).tensors:
+            contents.add(tensor._replace(keys=(f"at byte {end:,}",)))
+    return contents
+
+
 def _is_archive(part: Window) -> bool:
     return part.at(0, min(part.size, len(SIGNATURE))) == SIGNATURE
 

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from sidecar.parsing.checkpoints.contents import Incomplete, Unsupported
 
-MAX_OPERATIONS = 4_000_000
+MAX_OPERATIONS = 3_000_000
 MAX_HELD_BYTES = 64 << 20
 """For the objects of one pickle, by a rough count."""
 MAX_TEXT_BYTES = 1024

@@ -30,6 +30,8 @@ SMALL_CHECKPOINT_BYTES = 1 << 20
 """Up to here the sample is everything."""
 NEGLIGIBLE_SHARE = 0.1
 """A file in another format that is less than this share of a checkpoint is not where its weights are."""
+MAX_METADATA_BYTES = 4 << 20
+"""A distributed checkpoint of very many shards is checked without its metadata, which would not fit in memory."""
 MAX_NAME_CHARS = 120
 _GLOBAL_STEP = re.compile(rb'"global_step": ?(\d{1,15})\b')
 
@@ -152,9 +154,9 @@ class _Check:
 
     def _read_metadata(self, file: StoredFile) -> None:
         folder, present = os.path.dirname(file.name), {other.name for other in self._checkpoint.files}
-        if not any(name.endswith(distributed.SUFFIX) for name in present):
+        if file.size > MAX_METADATA_BYTES or not any(name.endswith(distributed.SUFFIX) for name in present):
             return
-        with self._opened(file) as window:
+        with self._opened(file) as window, contextlib.suppress(Unsupported):
             for name, pieces in distributed.read_metadata(window).items():
                 if os.path.join(folder, name) not in present:
                     raise Incomplete(f"names {_shortened(name)}, which is missing")
@@ -180,7 +182,9 @@ class _Check:
         if not file.name.endswith(distributed.SUFFIX):
             return contents_of(window, os.path.basename(file.name))
         if not self._pieces:
-            raise Unsupported("is one part of a distributed checkpoint: name its folder")
+            return distributed.read_unlisted(
+                window, limit=SAMPLED_TENSORS // SAMPLED_FILES if self._sample else file.size
+            )
         pieces = self._pieces.get(file.name, [])
         every = math.ceil(len(pieces) * SAMPLED_FILES / SAMPLED_TENSORS) if self._sample else 1
         return distributed.read(window, pieces, every=every) if pieces else Contents()

@@ -75,6 +75,12 @@ def test_a_folder_with_a_file_cut_or_missing_is_incomplete(written, tmp_path, fo
     assert check(read_whole_folder(str(copy))).state != "good"
 
 
+def test_a_distributed_checkpoint_whose_metadata_is_too_large_to_read(written, monkeypatch):
+    monkeypatch.setattr(pickles, "MAX_OPERATIONS", 200)
+    good, ruined = (check(read_whole_folder(str(written / f"{state}-torch_save"))) for state in ("good", "ruined"))
+    assert good.reason == "No NaN in its 2 tensors." and ruined.nan_tensor.startswith("at byte ")
+
+
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_zip64_and_repacked_archives(written, tmp_path, monkeypatch, compression):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1)
