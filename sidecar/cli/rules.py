@@ -34,7 +34,7 @@ def _test(in_force: RuleSet) -> None:
         typer.echo(failure, err=True)
     if failures:
         raise typer.Exit(1)
-    count = sum(len(pack.rules) + len(pack.progress) + len(pack.frames) for pack in in_force.packs)
+    count = sum(len(pack.rules + pack.advice + pack.progress + pack.frames) for pack in in_force.packs)
     count += len(in_force.built_in_progress_rules)
     typer.echo(f"All {count} rules in {len(in_force.packs)} packs agree with their samples.")
 
@@ -44,6 +44,7 @@ def _list(in_force: RuleSet) -> None:
     for pack in in_force.packs:
         origin = pack.path if pack in in_force.own_packs else "built in"
         rows += [(rule.id, _kind(rule), rule.role, origin) for rule in pack.rules]
+        rows += [(entry.id, "-", "advice", origin) for entry in pack.advice]
         rows += [(entry.id, "-", "progress", origin) for entry in pack.progress]
         rows += [(entry.id, "-", "frame", origin) for entry in pack.frames]
     rows += [(rule.id, "-", "progress", "built in") for rule in in_force.built_in_progress_rules]

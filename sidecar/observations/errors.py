@@ -9,6 +9,8 @@ from sidecar.observations import Observation
 
 Fatality = Literal["fatal", "undecided", "handled"]
 TracebackOrigin = Literal["top", "inside", "other_thread"]
+Stage = Literal["start", "later", "finished"]
+"""Where training stood at an error: in its first step, many steps on, or complete."""
 OWN, SPECIFIC, VAGUE = range(3)
 ROLE_ORDER = tuple(Role)
 MASK = "***"
@@ -38,6 +40,10 @@ class Finding(Observation, frozen=True, kw_only=True):
     """OWN for a user's rule, VAGUE for a fallback or an exit status. The lowest leads among messages of one failure."""
     explains: tuple[Kind, ...] = ()
     """A warning becomes the cause of these kinds, if one follows before the next step."""
+    quiet: bool = False
+    """True for a warning that is not reported unless it becomes such a cause."""
+    waited: bool = False
+    """True if the rank that printed it only waited in a collective."""
     counted: bool = False
     """One of a flood, whose messages add up whichever rule they match."""
     exit_code: int | None = None
@@ -54,14 +60,20 @@ class Finding(Observation, frozen=True, kw_only=True):
     summary: str
     reason: str = ""
     advice: str = ""
+    advice_by_stage: dict[Stage, str] = field(default_factory=dict)
+    """Templates that replace `advice` if training stood there."""
     fields: dict[str, str] | None = None
-    """The uncut values for the placeholders in the three templates above. None if those are final words."""
+    """The uncut values for the placeholders in the templates above. None if those are final words."""
     details: dict[str, Any] = field(default_factory=dict)
     inner_exceptions: tuple[str, ...] = ()
     """The exceptions that the message only wrapped, outermost first."""
     frame: str | None = None
     """Where it happened: `train.py:41 in step`, or a native function's name."""
     frame_evidence: Evidence | None = None
+    asynchronous: bool = False
+    """True if the frame only shows where the job heard of the fault."""
+    frame_is_own: bool = False
+    """True if the frame is in the user's Python code."""
 
     @property
     def priority(self) -> tuple[bool, int, int]:
@@ -73,6 +85,13 @@ class Elaboration(Observation, frozen=True, kw_only=True):
     """Later lines told more about a finding: its faulting frame, or the exception inside it."""
 
     finding: Finding
+
+
+class FailedRank(Observation, frozen=True, kw_only=True):
+    """The launcher names the rank that failed first, as numbered across all nodes."""
+
+    source: str
+    rank: int
 
 
 class Milestone(Observation, frozen=True, kw_only=True):

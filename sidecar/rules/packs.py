@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from sidecar.model import UserError
+from sidecar.model import Kind, UserError
 from sidecar.rules.frames import FrameKnowledge, built_in_frames
 from sidecar.rules.parse import parse_pack, validate_pack
 from sidecar.rules.progress import ProgressRule, parse_progress_rules, read_progress_files
-from sidecar.rules.schema import Pack, Rule
+from sidecar.rules.schema import AdviceRule, Pack, Rule
 from sidecar.toml_files import read_toml_bytes
 
 BUILT_IN_FOLDER = Path(__file__).with_name("errors")
@@ -22,7 +22,7 @@ class RuleSet:
     def __init__(self, built_in: dict[Path, bytes], own: dict[Path, bytes]) -> None:
         self._built_in = built_in
         self.own_packs = tuple(parse_pack(str(path), text) for path, text in own.items())
-        self.own_ids = frozenset(rule.id for pack in self.own_packs for rule in pack.rules)
+        self.own_ids = frozenset(rule.id for pack in self.own_packs for rule in pack.rules + pack.advice)
         self.silenced = frozenset(name for pack in self.own_packs for name in pack.silence)
         self.own_progress_formats = tuple(
             entry for pack in self.own_packs for entry in pack.progress if entry.id not in self.silenced
@@ -55,6 +55,10 @@ class RuleSet:
     def rules(self) -> list[Rule]:
         return [rule for pack in self.packs for rule in pack.rules if rule.id not in self.silenced]
 
+    @property
+    def advice(self) -> list[AdviceRule]:
+        return [entry for pack in self.packs for entry in pack.advice if entry.id not in self.silenced]
+
 
 def load_rules(paths: Sequence[Path] = ()) -> RuleSet:
     """The built-in packs and the user's, from files or folders. Raises UserError for a broken pack."""
@@ -84,7 +88,7 @@ def _read(paths: Sequence[Path]) -> Iterator[tuple[Path, bytes]]:
 def _check_ids(rules: RuleSet) -> None:
     owners: dict[str, str] = {}
     for pack in rules.built_in_packs + rules.own_packs:
-        for name in [entry.id for entry in pack.rules + pack.progress + pack.frames]:
+        for name in [entry.id for entry in pack.rules + pack.advice + pack.progress + pack.frames]:
             if name in owners:
                 raise UserError(
                     f"{pack.path}: rule {name!r}: the id is already used in {owners[name]}. "
@@ -92,6 +96,9 @@ def _check_ids(rules: RuleSet) -> None:
                 )
             owners[name] = pack.path
     for pack in rules.own_packs:
+        for entry in pack.advice:
+            for name in sorted(set(entry.applies_to) - {*owners, *Kind}):
+                raise UserError(f"{pack.path}: rule {entry.id!r}: {name!r} is neither a rule's id nor a kind")
         for name in pack.silence:
             if name not in owners and name not in _other_built_in_ids(rules):
                 raise UserError(f"{pack.path}: cannot silence {name!r}: no rule has this id (see `sidecar rules`)")

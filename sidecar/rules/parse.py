@@ -9,7 +9,7 @@ import msgspec
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Role, Severity, UserError
 from sidecar.rules.frames import FrameMeaning, FrameRule, TaskRule
 from sidecar.rules.patterns import GIVEN_FIELDS, PatternError, compiled, group_names, placeholders
-from sidecar.rules.schema import PACK_SCHEMA, Pack, ProgressFormat, Rule
+from sidecar.rules.schema import PACK_SCHEMA, AdviceRule, Pack, ProgressFormat, Rule
 from sidecar.toml_files import parse_toml
 
 PROGRESS_FIELDS = ("step", "total_steps", "epoch", "learning_rate", "grad_norm")
@@ -23,6 +23,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     schema: int = PACK_SCHEMA
     silence: tuple[str, ...] = ()
     rule: tuple[dict[str, Any], ...] = ()
+    advice: tuple[dict[str, Any], ...] = ()
     progress: tuple[dict[str, Any], ...] = ()
     frame: tuple[dict[str, Any], ...] = ()
     task: tuple[dict[str, Any], ...] = ()
@@ -39,6 +40,7 @@ def parse_pack(path: str, text: bytes) -> Pack:
     return Pack(
         path=path,
         rules=tuple(_entries(path, document.rule, Rule)),
+        advice=tuple(_entries(path, document.advice, AdviceRule)),
         progress=tuple(_entries(path, document.progress, ProgressFormat)),
         frames=(*_entries(path, document.frame, FrameRule), *_entries(path, document.task, TaskRule)),
         silence=document.silence,
@@ -57,6 +59,7 @@ def _entries(path: str, tables: tuple[dict[str, Any], ...], entry: type[Entry]) 
 
 def validate_pack(pack: Pack) -> None:
     problems = [(rule.id, problem) for rule in pack.rules for problem in _rule_problems(rule)]
+    problems += [(entry.id, problem) for entry in pack.advice for problem in _advice_problems(entry)]
     problems += [(entry.id, problem) for entry in pack.progress for problem in _progress_problems(entry)]
     problems += [(entry.id, problem) for entry in pack.frames for problem in _frame_problems(entry)]
     if problems:
@@ -99,6 +102,10 @@ def _rule_problems(rule: Rule) -> Iterator[str]:
             yield '`means` needs role = "benign"'
     if rule.explains and rule.severity is not Severity.WARNING:
         yield '`explains` needs severity = "warning"'
+    if rule.quiet and not rule.explains:
+        yield "`quiet` needs `explains`"
+    if rule.waited and rule.kind is not Kind.COLLECTIVE_FAILURE:
+        yield '`waited` needs kind = "collective_failure"'
     if rule.kind in WARNING_ONLY_KINDS and rule.severity is Severity.CRITICAL:
         yield f"{rule.kind} is only ever a warning"
     if rule.aside and not rule.within:
@@ -107,6 +114,16 @@ def _rule_problems(rule: Rule) -> Iterator[str]:
         yield "`each` is empty"
     known = GIVEN_FIELDS | group_names(rule.patterns)
     for name in sorted(placeholders(rule.summary + rule.reason + rule.advice + (rule.exit or rule.xid or "")) - known):
+        yield f"{{{name}}} is not a named group of the pattern"
+
+
+def _advice_problems(entry: AdviceRule) -> Iterator[str]:
+    if not entry.applies_to:
+        yield "`applies_to` is an empty list"
+    if broken := list(_pattern_problems(entry.patterns or (".",), unless=entry.unless, within=entry.within)):
+        yield from broken
+        return
+    for name in sorted(placeholders(entry.advice) - group_names(entry.patterns)):
         yield f"{{{name}}} is not a named group of the pattern"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import re2
 
-from sidecar.rules.schema import Rule
+from sidecar.rules.schema import AdviceRule, Rule
 
 GIVEN_FIELDS = frozenset({"message", "site", "outcome"})
 """What every template may use besides its pattern's own groups."""
@@ -35,9 +35,9 @@ def compiled(pattern: str) -> Any:
         raise PatternError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
 
 
-def match(rule: Rule, line: str, frames: Sequence[str] = ()) -> dict[str, tuple[int, int]] | None:
+def match(rule: Rule | AdviceRule, line: str, frames: Sequence[str] = ()) -> dict[str, tuple[int, int]] | None:
     """Where each field is in the line, if the rule applies. `frames` are the lines of the traceback that ends in it."""
-    found = next(filter(None, (compiled(pattern).search(line) for pattern in rule.patterns)), None)
+    found = next(filter(None, (compiled(pattern).search(line) for pattern in rule.patterns or ("^",))), None)
     if not found or (rule.unless and compiled(rule.unless).search(line)):
         return None
     if not fits_frames(rule, frames):
@@ -57,7 +57,7 @@ def _start_of_word(line: str, at: int) -> int:
     return at - len(before) + len(before.rstrip(string.ascii_letters + "_"))
 
 
-def fits_frames(rule: Rule, frames: Sequence[str]) -> bool:
+def fits_frames(rule: Rule | AdviceRule, frames: Sequence[str]) -> bool:
     return not rule.within or compiled(rule.within).search("\n".join(frames)) is not None
 
 

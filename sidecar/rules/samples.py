@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 
 from sidecar.rules.patterns import compiled, group_names, match
-from sidecar.rules.schema import Pack, ProgressFormat, Rule
+from sidecar.rules.schema import AdviceRule, Pack, ProgressFormat, Rule
+
+Entry = Rule | AdviceRule | ProgressFormat
 
 
 def sample_failures(pack: Pack) -> Iterator[str]:
-    entries: tuple[Rule | ProgressFormat, ...] = (*pack.rules, *pack.progress)
+    advice = [entry for entry in pack.advice if entry.patterns or entry.within]
+    entries: tuple[Entry, ...] = (*pack.rules, *advice, *pack.progress)
     for entry in entries:
         yield from (f"{pack.path}: rule {entry.id!r}: {failure}" for failure in _failures(entry))
 
 
-def _failures(entry: Rule | ProgressFormat) -> Iterator[str]:
+def _failures(entry: Entry) -> Iterator[str]:
     if not entry.matches:
         yield "it has no sample in `matches`"
     filled: set[str] = set()
@@ -30,10 +33,10 @@ def _failures(entry: Rule | ProgressFormat) -> Iterator[str]:
     yield from (f"it matches {s!r}, which it should ignore" for s in entry.ignores if _fields(entry, s) is not None)
 
 
-def _fields(entry: Rule | ProgressFormat, sample: str) -> dict[str, str] | None:
+def _fields(entry: Entry, sample: str) -> dict[str, str] | None:
     """In a sample of several lines, the last is the message and the others are its traceback."""
     *frames, line = sample.rstrip("\n").split("\n")
-    if isinstance(entry, Rule):
+    if isinstance(entry, Rule | AdviceRule):
         spans = match(entry, line, frames)
         return None if spans is None else {name: line[start:end] for name, (start, end) in spans.items()}
     found = compiled(entry.pattern).search(line)

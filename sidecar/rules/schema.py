@@ -5,12 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 from sidecar.model import Kind, Role, Severity
+from sidecar.observations.errors import Stage
 from sidecar.rules.frames import FrameRule, TaskRule
 
 PACK_SCHEMA = 1
 
 BenignMeaning = Literal[
-    "nothing", "handled", "recovered", "completed", "launch", "launch_ended", "trial", "trial_ended"
+    "nothing", "handled", "recovered", "completed", "logged_traceback", "launch", "launch_ended", "trial", "trial_ended"
 ]
 
 
@@ -31,6 +32,12 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     """Left out, what follows the message decides."""
     explains: tuple[Kind, ...] = ()
     """A warning becomes the cause of these kinds, if one follows before the next step."""
+    quiet: bool = False
+    """With `explains`: the warning is not reported unless it becomes such a cause."""
+    waited: bool = False
+    """The rank that prints the line only waited in a collective, so the culprit is worked out from all such lines."""
+    asynchronous: bool = False
+    """The fault arose elsewhere, so a traceback only shows where the job heard of it. That always holds for asserts."""
     fallback: bool = False
     """Gives way to any other rule of its kind."""
     each: str | None = None
@@ -56,6 +63,25 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         return (self.pattern,) if isinstance(self.pattern, str) else self.pattern
 
 
+class AdviceRule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Replaces an error's advice in a particular case. All conditions that are given must hold."""
+
+    id: str
+    applies_to: tuple[str, ...]
+    """Ids of rules, or kinds."""
+    pattern: str | tuple[str, ...] = ()
+    unless: str | None = None
+    within: str | None = None
+    when: Stage | None = None
+    advice: str
+    matches: tuple[str, ...] = ()
+    ignores: tuple[str, ...] = ()
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (self.pattern,) if isinstance(self.pattern, str) else self.pattern
+
+
 class ProgressFormat(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     id: str
     pattern: str
@@ -70,6 +96,7 @@ class ProgressFormat(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 class Pack(Struct, frozen=True, kw_only=True):
     path: str
     rules: tuple[Rule, ...] = ()
+    advice: tuple[AdviceRule, ...] = ()
     progress: tuple[ProgressFormat, ...] = ()
     frames: tuple[FrameRule | TaskRule, ...] = ()
     silence: tuple[str, ...] = ()

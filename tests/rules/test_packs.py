@@ -56,7 +56,7 @@ def test_every_sample_of_a_failure_gives_an_incident_in_a_whole_scan():
     missed = [
         sample
         for rule in BUILT_IN.rules
-        if rule.role is not Role.BENIGN and not (rule.within or rule.raised)
+        if rule.role is not Role.BENIGN and not (rule.within or rule.raised or rule.quiet)
         for sample in rule.matches
         if not scan(sample).incidents and "exit code 0" not in sample
     ]

@@ -19,10 +19,11 @@ from sidecar.job.lifecycle import STOP_SIGNALS, Lifecycle, Work
 from sidecar.job.steps import Step
 from sidecar.model import Kind, Role
 from sidecar.observations import LogEnd, Observation, SignalSeen
-from sidecar.observations.errors import Elaboration, Finding, Milestone
+from sidecar.observations.errors import Elaboration, FailedRank, Finding, Milestone, Stage
 
 MAX_HELD = 64
 MAX_PENDING = 30
+LATER_STEPS = 50
 NEAR_LINES, NEAR_SECONDS = 25, 10
 SAME_SAVE_SECONDS = 2
 """A file that was written this soon after an error may be what the failed save left."""
@@ -31,6 +32,7 @@ STALE_OUTPUT_LINES = 200
 """Steps this soon after an error may be older output, flushed late."""
 
 _SHUTDOWN_NOISE = (Kind.EXCEPTION, Kind.COLLECTIVE_FAILURE, Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR, Kind.TERMINATED)
+_ENDINGS = (Kind.EXIT_ERROR, Kind.TERMINATED)
 _STALLED = "The job has made no progress since."
 _EXITED_CLEANLY = "The job went on, and exited with code 0."
 _FIRST_OUTCOMES = {
@@ -46,6 +48,7 @@ class _Message(NamedTuple):
     finding: Finding
     step: int | None
     lifecycle: Lifecycle
+    stage: Stage | None
 
 
 class LogErrorDetector(Detector):
@@ -55,7 +58,7 @@ class LogErrorDetector(Detector):
     clean exit resolve a pending error. A fatal message, a stall, or the end of the job or its log make it critical.
     """
 
-    wants = (Finding, Elaboration, Milestone, Step, LogEnd, SignalSeen)
+    wants = (Finding, Elaboration, FailedRank, Milestone, Step, LogEnd, SignalSeen)
     per_attempt = True
 
     def __init__(self, context: Context) -> None:
@@ -80,6 +83,9 @@ class LogErrorDetector(Detector):
                 self._take_finding(observation)
             case Elaboration(finding=finding):
                 self._take_elaboration(finding)
+            case FailedRank():
+                self._judge_held()
+                self._give_rank(observation.source, observation.rank, is_global=True)
             case Milestone():
                 self._take_milestone(observation)
             case SignalSeen(number=number) if number in STOP_SIGNALS and self.job.lifecycle.stop_signal:
@@ -118,7 +124,27 @@ class LogErrorDetector(Detector):
         self._escalate_pending("The attempt made no progress after it.")
 
     def _message(self, finding: Finding) -> _Message:
-        return _Message(finding, self.job.progress.step, self.job.lifecycle)
+        return _Message(finding, self.job.progress.step, self.job.lifecycle, self._stage())
+
+    def _stage(self) -> Stage | None:
+        """None between the stages, and where no step has been read: the log may only be in a format that we lack."""
+        steps = self.job.steps_total
+        if self.job.lifecycle.finished_work:
+            return "finished"
+        if self.job.progress.step is None:
+            return None
+        if (steps or 0) <= 1:
+            return "start"
+        return "later" if steps and steps >= LATER_STEPS else None
+
+    def _give_rank(self, source: str, rank: int, *, is_global: bool) -> None:
+        """A launcher names a rank and not its error, so the two are joined only if one error can be meant."""
+        errors = [error for error in self._unhandled() if error.main.source == source]
+        errors = [error for error in errors if error.main.role is Role.CAUSE] or errors
+        errors = [error for error in errors if error.kind not in _ENDINGS] or errors
+        if len(errors) == 1 and errors[0].kind is not Kind.TERMINATED:
+            errors[0].take_rank(rank, is_global=is_global)
+            self._update_incident(errors[0])
 
     def _take_finding(self, finding: Finding) -> None:
         if self.job.lifecycle.stopping_for is not None and self._is_noise_of_our_stop(finding):
@@ -177,7 +203,8 @@ class LogErrorDetector(Detector):
             if not error.handled and self._ended_the_trainer(error, logged):
                 self._escalate(error, "The trainer ended with it, although the job's exit code is 0.")
                 continue
-            self._put(error)  # an unconfirmed error is worth a warning after all
+            if not error.main.quiet:
+                self._put(error)  # an unconfirmed error is worth a warning after all
             if error.ended_a_process and not error.handled:
                 del self._pending[error.key]
                 error.outcome = "A process ended with it, and the job exited with code 0."
@@ -226,18 +253,20 @@ class LogErrorDetector(Detector):
             self._judge(message)
 
     def _judge(self, message: _Message) -> None:
-        finding, step, lifecycle = message
+        finding, lifecycle = message.finding, message.lifecycle
         if finding.fatality != "handled":
             if _is_shutdown_noise(finding, lifecycle):
-                self._add(replace(finding, fatality="handled"), step, lifecycle, "It came after the work was complete.")
+                self._add(replace(finding, fatality="handled"), message, "It came after the work was complete.")
                 return
             self._reconsider_earlier_errors(finding)
             others = (error for error in self._unhandled() if error.key != key_of(finding))
             earlier = [error.as_earlier_error(near=self._is_near(error, finding)) for error in others]
             role = causes.role_of(finding, earlier, told_to_stop=lifecycle.stop_signal is not None)
             finding = replace(finding, role=role)
+        if finding.exit_code and finding.rank is not None and finding.kind is not Kind.TERMINATED:
+            self._give_rank(finding.source, finding.rank, is_global=False)
         if not causes.adds_nothing(finding, [error.kind for error in self._unhandled()], self.job.incidents):
-            self._add(finding, step, lifecycle, _FIRST_OUTCOMES[finding.fatality] if finding.source else "")
+            self._add(finding, message, _FIRST_OUTCOMES[finding.fatality] if finding.source else "")
         if finding.fatality == "fatal":
             ending = "failed" if finding.exit_code is None else "ended"
             self._escalate_pending(f"The job {ending} without another step.")
@@ -246,6 +275,8 @@ class LogErrorDetector(Detector):
         """A failure can show that a warning mattered after all, or that a stray error line did not."""
         ends_the_job = finding.kind is not Kind.EXCEPTION or finding.traceback_origin in ("top", "inside")
         for error in list(self._pending.values()):
+            if error.take_frame_of_echo(finding):
+                self._update_incident(error)
             if error.handled and error.leads_to(finding.kind) and ends_the_job:
                 error.handled = False
             elif error.is_stray_line and finding.role is Role.CAUSE and not self._is_near(error, finding):
@@ -304,7 +335,7 @@ class LogErrorDetector(Detector):
         """The pending errors that are critical, or may yet be."""
         return [error for error in self._pending.values() if not error.handled]
 
-    def _add(self, finding: Finding, step: int | None, lifecycle: Lifecycle, outcome: str) -> None:
+    def _add(self, finding: Finding, message: _Message, outcome: str) -> None:
         key = key_of(finding)
         error = self._pending.get(key)
         if error is None:
@@ -314,9 +345,9 @@ class LogErrorDetector(Detector):
             error = self._errors.get(key) if self.store.get(key) else None
             if error is None or not (error.ended_a_log or error.reopen_with(finding)):
                 self.store.retire(key)
-                error = self._errors[key] = LoggedError(finding, step)
+                error = self._errors[key] = LoggedError(finding, message.step, message.stage)
         error.add(finding, self.job.now)
-        error.after_completion = lifecycle.announced_completion
+        error.after_completion = message.lifecycle.announced_completion
         if not error.ended_a_log and (finding.fatality == "fatal" or not error.critical):
             error.outcome = outcome
         self._open(error)

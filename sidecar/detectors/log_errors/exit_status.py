@@ -7,7 +7,7 @@ from sidecar.job.state import JobView
 from sidecar.model import Incident, Kind, Role, Severity
 from sidecar.observations import KILLED, SIGNAL_BASE, JobExit
 from sidecar.observations.errors import SPECIFIC, VAGUE, Finding
-from sidecar.parsing.errors.exit_codes import SHELL_CODES, STOP_ADVICE, Ending, decode_exit
+from sidecar.parsing.errors.exit_codes import SHELL_CODES, Ending, decode_exit
 from sidecar.parsing.errors.finding import finding_from_incident
 
 VANISHED_KEY = "job:vanished"
@@ -106,7 +106,7 @@ def _stopped(stop_signal: int, code: int | None) -> Incident:
         role=Role.CAUSE,
         summary=f"The job was stopped from outside with {STOP_SIGNALS[stop_signal]}{then}.",
         reason="The signal was seen on its way to the job.",
-        advice=STOP_ADVICE,
+        advice=_ending(JobExit.from_returncode(-stop_signal)).advice,
         details={"exit_code": code},
     )
 

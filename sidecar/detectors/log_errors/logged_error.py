@@ -4,11 +4,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from sidecar.detectors.log_errors.missing_ranks import CollectiveWait
 from sidecar.incidents.causes import EarlierError
 from sidecar.job.steps import Step
 from sidecar.model import LOG_KEY_PREFIX, Evidence, Incident, Kind, Severity
-from sidecar.observations.errors import VAGUE, Finding, Milestone
+from sidecar.observations.errors import VAGUE, Finding, Milestone, Stage
 from sidecar.parsing.errors.finding import finding_from_incident, word_finding
+from sidecar.rules.patterns import GIVEN_FIELDS
 
 MAX_SUPPORTING_LINES = 6
 RECOVERY_LINES = 4
@@ -22,6 +24,9 @@ LATE_STEPS = 2
 _SKIPPABLE = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_OOM})
 _OUT_OF_STEP = frozenset({Kind.COLLECTIVE_FAILURE, Kind.EXCEPTION})
 """What comes of a batch that one rank gave up halfway."""
+_DEVICE_FAULTS = frozenset({Kind.DEVICE_ASSERT, Kind.GPU_OOM, Kind.GPU_HARDWARE})
+_PLACED_BY_ITS_REPORT = frozenset({Kind.SEGFAULT, Kind.NATIVE_ABORT})
+"""A crash's own report has the frame that faulted."""
 
 
 def key_of(finding: Finding) -> str:
@@ -30,13 +35,17 @@ def key_of(finding: Finding) -> str:
     return f"{key}:{finding.rule}" if finding.kind is Kind.EXCEPTION else key
 
 
+def _facts(finding: Finding) -> set[str]:
+    return set(finding.fields or ()) - GIVEN_FIELDS
+
+
 class LoggedError:
     """Gathers the messages of one failure. The most telling one, `main`, gives the incident its words."""
 
-    def __init__(self, first: Finding, step: int | None) -> None:
+    def __init__(self, first: Finding, step: int | None, stage: Stage | None = None) -> None:
         self.key = key_of(first)
         self.main = self.latest = first
-        self.step = step
+        self.step, self._stage = step, stage
         self.critical = False
         self.resolved = False
         self.handled = True
@@ -56,6 +65,9 @@ class LoggedError:
         self._repeats_since_progress = 0
         self._bar_may_redraw = True
         self._rank = first.rank
+        self._with_own_frame: Finding | None = None
+        """The first message whose traceback reaches the user's code. The main message may have no traceback."""
+        self._wait = CollectiveWait()
         self._counts: Counter[str] = Counter()
         self._flood_count = 0
         self._supporting: dict[tuple[str, str], Evidence] = {}
@@ -77,8 +89,8 @@ class LoggedError:
 
     @property
     def unconfirmed(self) -> bool:
-        """A word such as "Killed" may be the job's own output, so it is not reported unless progress stops."""
-        return self.main.exit_code is not None and not self.critical
+        """A word such as "Killed" may be the job's own output, and a quiet warning is routine. Neither is shown yet."""
+        return (self.main.exit_code is not None or self.main.quiet) and not self.critical
 
     @property
     def is_stray_line(self) -> bool:
@@ -117,7 +129,11 @@ class LoggedError:
             self._flood_count += finding.count
         if not (self._counts[finding.rule] and self._restates_latest(finding)):
             self._counts[finding.rule] += finding.count
-        if finding.priority < self.main.priority:
+        if finding.waited:
+            self._wait.add(finding)
+        if finding.frame_is_own and not self._with_own_frame:
+            self._with_own_frame = finding
+        if finding.priority < self.main.priority or self._says_more(finding):
             self._add_supporting(self.main)
             self.main, self._rank = finding, finding.rank
         elif (finding.source, finding.rule) != (self.main.source, self.main.rule):
@@ -142,6 +158,19 @@ class LoggedError:
         self.main = replace(finding, role=main.role, fatality=main.fatality, traceback_origin=main.traceback_origin)
         return True
 
+    def take_frame_of_echo(self, later: Finding) -> bool:
+        """A fault on the device has no traceback of its own: the next call fails in its place, with a vaguer error."""
+        is_echo = later.kind in self.main.explains or (later.kind is Kind.CUDA_ERROR and self.kind in _DEVICE_FAULTS)
+        if not (is_echo and later.frame_is_own) or self._with_own_frame:
+            return False
+        self._with_own_frame = replace(later, asynchronous=True)
+        return True
+
+    def take_rank(self, rank: int, *, is_global: bool) -> None:
+        """Takes the rank that a launcher blames, unless the message itself has one."""
+        if self._rank is None or (is_global and (self.main.rank is None or self.main.exit_code is not None)):
+            self._rank = rank
+
     def reopen_with(self, finding: Finding) -> bool:
         """For an error that the job got past. False unless the finding repeats it, or is a late word about it."""
         if self.main.fatality == "fatal" and finding.priority > self.main.priority:
@@ -151,6 +180,7 @@ class LoggedError:
         self.main, self._rank = finding, finding.rank
         self.critical, self.handled, self.outcome = False, True, ""
         self._supporting.clear()
+        self._with_own_frame, self._wait = None, CollectiveWait()
         return True
 
     def survived_with(self, step: Step, gained: int) -> bool:
@@ -188,10 +218,10 @@ class LoggedError:
         return None
 
     def incident(self) -> Incident:
-        worded = word_finding(self.main)
+        worded = word_finding(self._main_with_own_frame(), self._stage)
         only_triggered = self.kind is Kind.DEVICE_ASSERT and self.main.specificity == VAGUE
         supporting = (line for line in self._supporting.values() if line not in worded.evidence)
-        return replace(
+        incident = replace(
             worded,
             severity=Severity.CRITICAL if self.critical else Severity.WARNING,
             resolved=self.resolved,
@@ -202,6 +232,28 @@ class LoggedError:
             notify=self.notify or None,
             evidence=(*worded.evidence, *supporting),
         )
+        return self._wait.with_culprit(incident) if self.main.waited else incident
+
+    def _main_with_own_frame(self) -> Finding:
+        """Frameworks often log an error first, and raise it afterwards."""
+        main, other = self.main, self._with_own_frame
+        if main.frame_is_own or not other or other.source != main.source or self.kind in _PLACED_BY_ITS_REPORT:
+            return main
+        if None not in (main.rank, other.rank) and main.rank != other.rank:
+            return main
+        return replace(
+            main,
+            frame=other.frame,
+            frame_evidence=other.frame_evidence,
+            asynchronous=main.asynchronous or other.asynchronous,
+        )
+
+    def _says_more(self, finding: Finding) -> bool:
+        """True for the main message over again, but with more of its facts, such as the size that was asked for."""
+        main = self.main
+        if (finding.source, finding.rule, finding.priority) != (main.source, main.rule, main.priority):
+            return False
+        return not main.inner_exceptions and _facts(finding) > _facts(main)
 
     def _restates_latest(self, finding: Finding) -> bool:
         """One traceback or crash report may say the same thing twice, and a traceback what was just logged."""

@@ -13,7 +13,7 @@ _CRASH_ADVICE = (
     "Rerun with PYTHONFAULTHANDLER=1 or under gdb to see where."
 )
 _ABORT_ADVICE = "Native code gave up. Read the lines before the abort; if there are none, rerun under gdb."
-STOP_ADVICE = "Find out who stopped it (a user, a time limit, preemption), and resume from the last checkpoint."
+_STOP_ADVICE = "Find out who stopped it: a person, a time limit, or preemption."
 _KILL_ADVICE = (
     "Confirm it with `dmesg -T | grep -i oom` or the scheduler's accounting. Then ask for more memory, "
     "or use fewer loader workers and smaller caches and shuffle buffers."
@@ -39,8 +39,8 @@ class Ending(NamedTuple):
 # Linux's numbers, whatever machine reads the log.
 _SIGNALS = {
     1: ("SIGHUP", Kind.TERMINATED, "its terminal closed", "Start long jobs under nohup, tmux or a scheduler."),
-    2: ("SIGINT", Kind.TERMINATED, "Ctrl-C", STOP_ADVICE),
-    3: ("SIGQUIT", Kind.TERMINATED, "a request to quit", STOP_ADVICE),
+    2: ("SIGINT", Kind.TERMINATED, "Ctrl-C", _STOP_ADVICE),
+    3: ("SIGQUIT", Kind.TERMINATED, "a request to quit", _STOP_ADVICE),
     4: (
         "SIGILL",
         Kind.SEGFAULT,
@@ -57,12 +57,12 @@ _SIGNALS = {
     ),
     8: ("SIGFPE", Kind.SEGFAULT, "an arithmetic fault", "Native code divided by zero. Look for an empty batch."),
     9: ("SIGKILL", Kind.HOST_OOM, "probably because the host ran out of memory", _KILL_ADVICE),
-    10: ("SIGUSR1", Kind.TERMINATED, "often a scheduler's warning", STOP_ADVICE),
+    10: ("SIGUSR1", Kind.TERMINATED, "often a scheduler's warning", _STOP_ADVICE),
     11: ("SIGSEGV", Kind.SEGFAULT, "a segmentation fault", _CRASH_ADVICE),
-    12: ("SIGUSR2", Kind.TERMINATED, "often a scheduler's warning", STOP_ADVICE),
+    12: ("SIGUSR2", Kind.TERMINATED, "often a scheduler's warning", _STOP_ADVICE),
     13: ("SIGPIPE", Kind.TERMINATED, "the reader of its output went away", "Check the command that it was piped to."),
-    14: ("SIGALRM", Kind.TERMINATED, "a timer ran out", STOP_ADVICE),
-    15: ("SIGTERM", Kind.TERMINATED, "a request to stop", STOP_ADVICE),
+    14: ("SIGALRM", Kind.TERMINATED, "a timer ran out", _STOP_ADVICE),
+    15: ("SIGTERM", Kind.TERMINATED, "a request to stop", _STOP_ADVICE),
     24: ("SIGXCPU", Kind.TERMINATED, "its CPU time limit", "Raise the limit (`ulimit -t`, or the scheduler's)."),
     25: ("SIGXFSZ", Kind.DISK_FULL, "a file grew past the size limit", "Raise the limit (`ulimit -f`)."),
 }
@@ -81,7 +81,7 @@ _WINDOWS = {
     0xC000012D: (Kind.HOST_OOM, "the commit limit", "Enlarge the paging file, or use fewer loader workers."),
     0xC0000135: (Kind.EXIT_ERROR, "a DLL was not found", _LIBRARY_ADVICE),
     0xC0000139: (Kind.EXIT_ERROR, "a DLL has the wrong version", _LIBRARY_ADVICE),
-    0xC000013A: (Kind.TERMINATED, "Ctrl-C", STOP_ADVICE),
+    0xC000013A: (Kind.TERMINATED, "Ctrl-C", _STOP_ADVICE),
     0xC0000374: (Kind.NATIVE_ABORT, "heap corruption", _CRASH_ADVICE),
     0xC0000409: (Kind.NATIVE_ABORT, "an abort in native code", f"{_ABORT_ADVICE} A missing cuDNN DLL often does this."),
 }
@@ -100,7 +100,7 @@ def decode_exit(status: str) -> Ending | None:
         kind, meaning, advice = windows
         return Ending(code, kind, f"ended with code 0x{code % _WINDOWS_CODES:X} ({meaning})", advice)
     if code == TIMED_OUT:
-        advice = "Raise the limit given to `timeout`, or resume from the last checkpoint."
+        advice = "Raise the limit given to `timeout`."
         return Ending(code, Kind.TERMINATED, f"exited with code {code} (the time limit of `timeout` ran out)", advice)
     if shell := SHELL_CODES.get(code):
         meaning, advice = shell

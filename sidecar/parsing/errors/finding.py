@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sidecar.model import WARNING_ONLY_KINDS, Evidence, Incident, Kind, Role, Severity
 from sidecar.observations import KILLED
-from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Fatality, Finding
+from sidecar.observations.errors import OWN, SPECIFIC, VAGUE, Fatality, Finding, Stage
 from sidecar.parsing.errors.exit_codes import decode_exit
 from sidecar.parsing.errors.frames import PrintedFrame
 from sidecar.parsing.errors.line import LogLine
@@ -31,15 +31,21 @@ _XID_KINDS = {
     Gravity.FATAL: Kind.GPU_HARDWARE,
 }
 _NOT_DETAILS = frozenset({*GIVEN_FIELDS, "rank"}) - {"site"}
+_BUILD_FOLDERS = re.compile(r"(?<![\w/\\.:])(?:[A-Z]:)?(?:[\w.+-]*[/\\])+(?=[\w.+-]+\.(?:cuh?|cc|cpp|h|hpp|c)[\":,])")
+_NOT_THE_USERS_DOING = (Kind.TERMINATED, Kind.COLLECTIVE_FAILURE)
+"""For these kinds, a library's frame tells nothing."""
+_TAGS = re.compile(r"^(?: *\d+: |\[\w+\]:|\([^()]* pid=[^()]*\) )+")
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/\\]\S*""")
 # What a process raises when the one at the other end of a pipe, queue or socket has gone.
 _LOST_PARTNER = re.compile(r"(?:BrokenPipe|Connection(?:Reset|Refused|Aborted)|EOF|Timeout)Error$|Empty$|socket\.")
 
 
-def word_finding(finding: Finding) -> Incident:
+def word_finding(finding: Finding, stage: Stage | None = None) -> Incident:
     """The incident that the finding would make by itself. Only here are its fields cut and put into sentences."""
     summary, reason, advice = finding.summary, finding.reason, finding.advice
     details, evidence = finding.details, finding.evidence
+    if stage:
+        advice = finding.advice_by_stage.get(stage, advice)
     if finding.fields is not None:
         fields = {name: _shortened(value) for name, value in finding.fields.items()}
         summary, reason, advice = fill(summary, fields), fill(reason, fields), fill(advice, fields)
@@ -48,14 +54,15 @@ def word_finding(finding: Finding) -> Incident:
     for inner in finding.inner_exceptions:
         summary = summary.removesuffix(".") + fill(": {error}.", {"error": _shortened(inner)})
     if finding.frame:
-        summary, details = f"{summary} At {finding.frame}.", details | {"frame": finding.frame}
+        at = "Noticed at" if finding.asynchronous else "At"
+        summary, details = f"{summary} {at} {finding.frame}.", details | {"frame": finding.frame}
     if finding.frame_evidence:
         evidence += (finding.frame_evidence,)
     return Incident(
         kind=finding.kind,
         severity=Severity.CRITICAL if finding.fatality == "fatal" else Severity.WARNING,
         role=finding.role,
-        summary=summary,
+        summary=summary.replace("….", "…"),
         reason=reason,
         advice=advice,
         count=finding.count,
@@ -119,6 +126,9 @@ def from_rule(rule: Rule, spans: dict[str, tuple[int, int]], line: LogLine, *, o
         fatality="handled" if kind in WARNING_ONLY_KINDS else _FATALITIES[rule.severity],
         specificity=OWN if own else VAGUE if rule.fallback or rule.exit else SPECIFIC,
         explains=rule.explains,
+        asynchronous=rule.asynchronous or kind is Kind.DEVICE_ASSERT,
+        quiet=rule.quiet,
+        waited=rule.waited,
         counted=bool(rule.each),
         exit_code=exit_code,
         only_sigkill=rule.only_sigkill or exit_code == KILLED,
@@ -144,16 +154,17 @@ def from_exception(raised: Raised | None, line: LogLine) -> Finding:
         evidence=(_from_the_message(line.evidence, raised.type),),
         fatality="undecided",
         summary="The job raised {message}.",
-        advice="Start at the innermost frame of your own code in the traceback. An unchanged retry will probably fail.",
+        advice="An unchanged retry will probably fail in the same way.",
         fields={"message": str(raised)},
         details={"exception": raised.type},
     )
 
 
 def with_frame(finding: Finding, frame: PrintedFrame | None) -> Finding:
-    if frame is None:
+    if frame is None or (finding.kind in _NOT_THE_USERS_DOING and not frame.own):
         return finding
-    return replace(finding, frame=frame.place, frame_evidence=frame.line.stripped_evidence)
+    is_own = frame.own and not frame.native
+    return replace(finding, frame=frame.place, frame_evidence=frame.line.stripped_evidence, frame_is_own=is_own)
 
 
 def with_inner(finding: Finding, raised: Raised, evidence: Evidence) -> Finding:
@@ -165,12 +176,29 @@ def with_inner(finding: Finding, raised: Raised, evidence: Evidence) -> Finding:
         evidence=(finding.evidence[0], evidence),
         frame=None,
         frame_evidence=None,
+        frame_is_own=False,
+    )
+
+
+def with_reason(finding: Finding, line: LogLine) -> Finding:
+    """The finding, with the line on which NCCL says what lay behind its general error."""
+    reason = _TAGS.sub("", line.evidence.text).strip()
+    if not reason or reason.startswith("Exception raised from"):  # NCCL had nothing to add
+        return finding
+    return replace(
+        finding,
+        inner_exceptions=(*finding.inner_exceptions, reason),
+        evidence=(*finding.evidence, line.stripped_evidence),
     )
 
 
 def _shortened(text: str) -> str:
-    text = " ".join(text[: 2 * MAX_FIELD_CHARS].split())
-    return text if len(text) <= MAX_FIELD_CHARS else text[: MAX_FIELD_CHARS - 1] + "…"
+    """Drops the folders in which a library was built, and cuts what is still too long at the end of a word."""
+    text = _BUILD_FOLDERS.sub("", " ".join(text[: 4 * MAX_FIELD_CHARS].split()))
+    if len(text) <= MAX_FIELD_CHARS:
+        return text
+    space = text.rfind(" ", MAX_FIELD_CHARS * 3 // 4, MAX_FIELD_CHARS)
+    return text[: space if space > 0 else MAX_FIELD_CHARS - 1].rstrip(".,") + "…"
 
 
 def _typed(value: str) -> int | str:

@@ -36,6 +36,7 @@ class PrintedFrame(NamedTuple):
     """In the user's code, not in an installed library."""
     column: int
     line: LogLine
+    native: bool = False
 
 
 def python_frame(line: LogLine) -> PrintedFrame | None:
@@ -44,7 +45,10 @@ def python_frame(line: LogLine) -> PrintedFrame | None:
             name = re.split(r"[/\\]", found["file"])[-1]
             number = f":{found['line']}" if found["line"] else ""
             function = f" in {found['function']}" if found["function"] else ""
-            return PrintedFrame(name + number + function, not is_library_file(found["file"]), found.start(), line)
+            # `python -c` runs at the top level. Functions in a string are generated, as a dataclass's are.
+            generated = found["file"] == "<string>" and found["function"] != "<module>"
+            own = not (generated or is_library_file(found["file"]))
+            return PrintedFrame(name + number + function, own, found.start(), line)
     return None
 
 
@@ -55,7 +59,7 @@ def native_frame(line: LogLine) -> PrintedFrame | None:
     symbol = line.masked_part(*found.span(found.lastgroup or 0))
     symbol = symbol.removeprefix("void ").replace("(anonymous namespace)::", "")
     name = re.split(r"\(| \+ ", symbol)[0].strip()[:MAX_SYMBOL_CHARS]
-    return PrintedFrame(name, bool(name) and not _HANDLER.search(name), found.start(), line)
+    return PrintedFrame(name, bool(name) and not _HANDLER.search(name), found.start(), line, native=True)
 
 
 def innermost(frames: list[PrintedFrame]) -> PrintedFrame | None:

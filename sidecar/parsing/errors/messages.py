@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from sidecar.model import Kind, Role
 from sidecar.observations import Ignored, Observation
-from sidecar.observations.errors import VAGUE, Elaboration, Finding
+from sidecar.observations.errors import VAGUE, Elaboration, FailedRank, Finding
 from sidecar.parsing.errors import tracebacks
 from sidecar.parsing.errors.choice import Choice, Chooser
 from sidecar.parsing.errors.crashes import NATIVE_HEADER, CrashTrace
-from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner
-from sidecar.parsing.errors.frames import innermost
+from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner, with_reason
 from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.tracebacks import Part, Raised, Traceback
 from sidecar.rules.schema import Rule
@@ -23,7 +22,7 @@ MAX_IDLE_LINES = 200
 
 STRUCTURE = "|".join(
     [
-        r'Traceback \(most recent|  File "|Error: |Exception: | \(local_rank: ',
+        r'Traceback \(most recent|  File "|Error: |Exception: | \(local_rank: |Root Cause \(first observed',
         tracebacks.IGNORED,
         tracebacks.OTHER_THREAD,
     ]
@@ -32,8 +31,11 @@ STRUCTURE = "|".join(
 
 _OPENING = re.compile(f'(?P<ignored>{tracebacks.IGNORED})|(?P<thread>{tracebacks.OTHER_THREAD})|File "')
 _FAILURE_TABLE_ROW = re.compile(r"\brank +: ([0-9]{1,6}) \(local_rank: ")
+_FIRST_FAILURE = "Root Cause (first observed failure)"
+_REASON_FOLLOWS = "Last error:"
 _FILLER = re.compile(r"Detected at|Node: |root error|Call Stacks|Message Summary|Traceback|terminated with|^\W*$")
 _CRASHES = (Kind.SEGFAULT, Kind.NATIVE_ABORT)
+_ENDINGS = (*_CRASHES, Kind.TERMINATED)
 
 
 class MessageReader:
@@ -53,6 +55,8 @@ class MessageReader:
         """By rank, each with the value of `_lines_read` at its latest line."""
         self._crash: CrashTrace | None = None
         self._listed_rank: int | None = None
+        """The rank of the entry being read in torchrun's table of failures."""
+        self._lists_first_failure = False
 
     @property
     def following(self) -> bool:
@@ -129,15 +133,21 @@ class MessageReader:
             return
         if row := _FAILURE_TABLE_ROW.search(line.text):
             self._listed_rank = int(row[1])
+            if self._lists_first_failure:
+                yield FailedRank(source=line.source, rank=self._listed_rank)
+            self._lists_first_failure = False
+        self._lists_first_failure |= _FIRST_FAILURE in line.text
         choice = self._chooser.choose(rules, line, raised=part is Part.EXCEPTION)
         if choice.benign:
             yield from self._ignored(line, choice.benign)
-        if traceback and traceback.raised and part is Part.EXCEPTION:
+        if choice.logs_traceback:
+            self._keep(line.rank, Traceback(next(self._ids), ignored=True))
+        elif traceback and traceback.raised and part is Part.EXCEPTION:
             # Logging swallows its own errors, but a full disk will not stop there.
             disk_full = choice.finding and choice.finding.kind is Kind.DISK_FULL
             if not choice.benign and (disk_full or not traceback.ignored):
                 yield from self._exception_line(traceback, traceback.raised, choice, line)
-        elif traceback and traceback.finding and part is Part.MESSAGE and not _is_the_process_ending(choice.finding):
+        elif traceback and traceback.finding and part is Part.MESSAGE and not _stands_alone(choice.finding):
             yield from self._message_line(traceback, traceback.finding, choice, line)
         else:
             yield from self._lone_line(choice, line)
@@ -152,7 +162,7 @@ class MessageReader:
         if not finding and not choice.benign and (raised := tracebacks.bare_exception(line)):
             finding = self._chooser.for_exception(line).finding or from_exception(raised, line)
         if finding:
-            finding = replace(finding, traceback_id=next(self._ids))
+            finding = replace(self._chooser.advised(finding, line), traceback_id=next(self._ids))
             if not finding.counted and self._chooser.is_handled(line):
                 finding = replace(finding, fatality="handled")
             if finding.exit_code is None and finding.kind in _CRASHES:
@@ -179,10 +189,10 @@ class MessageReader:
             traceback.handled |= by_stack.handled and traceback.origin != "top"
             if by_stack.finding and (not finding or _is_plain(finding) or by_stack.finding.specificity != VAGUE):
                 finding = by_stack.finding
-        finding = finding or from_exception(raised, line)
+        finding = self._chooser.advised(finding or from_exception(raised, line), line, traceback.stack)
         lead = traceback.finding
         if lead and traceback.link == "nested" and _wraps(lead) and (_is_plain(finding) or _wraps(finding)):
-            traceback.finding = with_frame(with_inner(lead, raised, line.evidence), innermost(traceback.frames))
+            traceback.finding = with_frame(with_inner(lead, raised, line.evidence), traceback.frame)
             yield Elaboration(finding=traceback.finding)
         else:
             yield from self._join(traceback, finding)
@@ -197,17 +207,22 @@ class MessageReader:
         finding = choice.finding
         if not (finding or choice.benign) and lead.kind is Kind.EXCEPTION:
             finding = self._chooser.for_exception(line).finding
-        if finding:
+        gives_reason, traceback.reason_follows = traceback.reason_follows, line.text.rstrip().endswith(_REASON_FOLLOWS)
+        if gives_reason and (not finding or finding.priority >= lead.priority):
+            traceback.finding = with_reason(lead, line)
+            yield Elaboration(finding=traceback.finding)
+        elif finding:
+            finding = self._chooser.advised(finding, line, traceback.stack)
             if raised and _is_plain(lead) and _wraps(finding):
                 finding = with_inner(finding, raised, lead.evidence[0])
             yield from self._join(traceback, finding)
         elif lead.role is Role.WRAPPER and (inner := tracebacks.bare_exception(line)):
-            yield from self._join(traceback, from_exception(inner, line))
+            yield from self._join(traceback, self._chooser.advised(from_exception(inner, line), line, traceback.stack))
         elif raised and _is_plain(lead) and raised.message.endswith(":") and not _FILLER.search(line.text):
             traceback.raised = Raised(raised.type, f"{raised.message} {line.evidence.text.strip().rstrip(':')}")
             fuller = from_exception(traceback.raised, line)
             fuller = replace(lead, summary=fuller.summary, fields=fuller.fields, evidence=fuller.evidence)
-            yield Elaboration(finding=with_frame(fuller, innermost(traceback.frames)))
+            yield Elaboration(finding=with_frame(fuller, traceback.frame))
         if choice.milestone:
             yield choice.milestone
 
@@ -215,16 +230,20 @@ class MessageReader:
         """Adds a finding to a chain, in which the first specific message counts for most."""
         lead = traceback.finding
         supersedes = lead is not None and _supersedes(finding, lead, traceback.link)
+        if lead and not supersedes and not lead.frame_is_own and traceback.frame and traceback.frame.own:
+            traceback.finding = with_frame(lead, traceback.frame)
+            yield Elaboration(finding=traceback.finding)
         if lead and finding.kind is Kind.EXCEPTION and not supersedes:
             return
         if lead and supersedes and _is_plain(lead) and lead.evidence[0] not in finding.evidence:
             evidence = (*finding.evidence, lead.evidence[0])
             finding = replace(finding, evidence=evidence)
         if finding.role is not Role.WRAPPER and finding.exit_code is None:
-            finding = with_frame(finding, innermost(traceback.frames))
+            finding = with_frame(finding, traceback.frame)
         fatality = "handled" if traceback.handled else finding.fatality
         finding = replace(
             finding,
+            rank=traceback.spawned_rank if finding.rank is None else finding.rank,
             traceback_id=traceback.id,
             traceback_origin=traceback.origin,
             fatality=fatality,
@@ -244,10 +263,11 @@ def _wraps(finding: Finding) -> bool:
     return finding.kind is Kind.DATALOADER_FAILURE
 
 
-def _is_the_process_ending(finding: Finding | None) -> bool:
+def _stands_alone(finding: Finding | None) -> bool:
+    """True for what is never part of an exception's message: a process's end, or another rank's timeout."""
     if not finding:
         return False
-    return finding.exit_code is not None or finding.counted or finding.kind in (*_CRASHES, Kind.TERMINATED)
+    return finding.exit_code is not None or finding.counted or finding.waited or finding.kind in _ENDINGS
 
 
 def _supersedes(new: Finding, old: Finding, link: str | None) -> bool:

@@ -15,7 +15,7 @@ from sidecar.parsing.prefilter import Index, Prefilter, build_index
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.rules.packs import RuleSet
 from sidecar.rules.progress import ProgressRule
-from sidecar.rules.schema import Rule
+from sidecar.rules.schema import AdviceRule, Rule
 
 _CHECKSUM_BYTES = 4
 
@@ -24,6 +24,7 @@ class _Compiled(msgspec.Struct, frozen=True):
     made_from: str
     line_rules: list[Rule]
     other_rules: list[Rule]
+    advice: list[AdviceRule]
     index: Index
     progress_rules: list[ProgressRule]
 
@@ -43,7 +44,7 @@ class Signatures:
             index = build_index([*(rule.patterns for rule in line_rules), [STRUCTURE]])
             other_rules = [rule for rule in rules.rules if not is_searched_for(rule)]
             progress_rules = [rule for rule in rules.built_in_progress_rules if rule.id not in rules.silenced]
-            self._compiled = _Compiled(made_from, line_rules, other_rules, index, progress_rules)
+            self._compiled = _Compiled(made_from, line_rules, other_rules, rules.advice, index, progress_rules)
             self.prefilter = Prefilter(index)
             self.from_cache = False
         self.benign_numbers = frozenset(
@@ -53,7 +54,9 @@ class Signatures:
         )
         """The numbers of the rules that cannot make a line worth reading by themselves."""
         self.progress_formats = ProgressFormats(self._compiled.progress_rules, rules.own_progress_formats)
-        self.chooser = Chooser(self._compiled.line_rules + self._compiled.other_rules, rules.own_ids)
+        self.chooser = Chooser(
+            self._compiled.line_rules + self._compiled.other_rules, self._compiled.advice, rules.own_ids
+        )
 
     @cached_property
     def repeat_finder(self) -> RepeatFinder:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from sidecar.observations.errors import Finding, TracebackOrigin
-from sidecar.parsing.errors.frames import PrintedFrame, python_frame
+from sidecar.parsing.errors.frames import PrintedFrame, innermost, python_frame
 from sidecar.parsing.errors.line import LogLine
 
 MAX_FRAMES = 200
@@ -24,6 +24,7 @@ _LINK = re.compile(
     r"(?P<handling>During handling of the above)|(?P<cause>was the direct cause of the following)"
     r"|(?P<nested>Original\s*$|terminated with the following error|RemoteTraceback|in user code:)"
 )
+_SPAWNED_RANK = re.compile(r"-- Process ([0-9]{1,6}) terminated with")
 _REST = r"(?::(?: +(?P<message>.*))?|\s*)$"
 _ANY_NAME = re.compile(r"(?P<type>(?:[\w<>]+\.){1,12}\w+|_?[A-Z][a-z]+[A-Z]\w+|Empty|Full|error)" + _REST)
 _KNOWN_NAME = r"(?P<type>(?:\w+\.){0,12}(?:[A-Z_]\w{0,60})?(?:Error|Exception|Interrupt|NotMet|StopIteration))"
@@ -84,6 +85,11 @@ class Traceback:
         self.link: str | None = None
         """How the current stack hangs on the one before: `handling`, `cause` or `nested`."""
         self.handled = False
+        self.spawned_rank: int | None = None
+        """The rank whose traceback `torch.multiprocessing.spawn` repeats."""
+        self.reason_follows = False
+        """The last line was NCCL's "Last error:"."""
+        self._own_frame_before: PrintedFrame | None = None
         self.finding: Finding | None = None
         """The finding that says the most about this chain so far."""
         self.cut_short = False
@@ -115,6 +121,12 @@ class Traceback:
         return (*(frame.line.text for frame in self.frames), self.source) if self.frames else ()
 
     @property
+    def frame(self) -> PrintedFrame | None:
+        """The user's innermost frame, in this stack or else an earlier one of the chain. Failing that, a library's."""
+        frame = innermost(self.frames)
+        return frame if frame and frame.own else self._own_frame_before or frame
+
+    @property
     def expects_stack(self) -> bool:
         return self._linked or self.raised is None
 
@@ -131,7 +143,8 @@ class Traceback:
         line = log_line.text
         below_frame, self._below_frame = self._below_frame, False
         if header := HEADER.search(line):
-            self.frames, self._margin, self._has_header, self._linked = [], header.start(), True, False
+            self._start_stack()
+            self._margin, self._has_header = header.start(), True
             return self._stack_line()
         if frame := python_frame(log_line):
             return self._frame_line(frame)
@@ -143,6 +156,11 @@ class Traceback:
             return self._stack_line() if indented or _DECORATION.search(line) else self._after_stack(log_line)
         return Part.STACK if indented and below_frame else self._message_line(line)
 
+    def _start_stack(self) -> None:
+        frame = self.frame
+        self._own_frame_before = frame if frame and frame.own else None
+        self.frames, self._linked = [], False
+
     def _starts_in(self, *functions: str) -> bool:
         return bool(self.frames) and self.frames[0].place.rpartition(" ")[2] in functions
 
@@ -153,12 +171,14 @@ class Traceback:
     def _frame_line(self, frame: PrintedFrame) -> Part:
         self._margin, self._below_frame = max(0, frame.column - 2), True
         if self._linked:
-            self.frames, self._linked = [], False
+            self._start_stack()
         elif not self._in_stack:  # TensorFlow lists where a node was defined, and only then what went wrong
             self._lines_left = MAX_MESSAGE_LINES
             return Part.STACK
         if len(self.frames) >= MAX_FRAMES:
             del self.frames[1]
+        if self.frames and frame.place.endswith(" in spawn_main"):  # multiprocessing starts its children with -c
+            self.frames[-1] = self.frames[-1]._replace(own=False)
         self.frames.append(frame)
         self.source = ""
         return self._stack_line()
@@ -186,4 +206,6 @@ class Traceback:
     def follow_link(self, line: str) -> bool:
         if link := _LINK.search(line):
             self.link, self._linked, self._lines_left = link.lastgroup, True, MAX_MESSAGE_LINES
+            if spawned := _SPAWNED_RANK.search(line):
+                self.spawned_rank = int(spawned[1])
         return bool(link)

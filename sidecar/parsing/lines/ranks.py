@@ -9,6 +9,7 @@ _TAGS = tuple(
     re.compile(pattern, re.ASCII)
     for pattern in (
         r"(?i)\[(?:global[ _])?rank[ :=_]{0,2}(\d{1,6})(?:/\d{1,6})?\]",
+        r"\[PG [^\]]{0,80} Rank (\d{1,6})\]",
         r"\[\d{1,6},(\d{1,6})\]<std(?:out|err)>",
         r"\[(\d{1,6})\]<std(?:out|err)>",
         # srun's label. Darknet starts a line with its iteration in the same way, but goes on with "loss, loss avg".
