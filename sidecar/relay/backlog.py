@@ -19,6 +19,8 @@ _Frame = tuple[Message, bytes | bytearray]
 class _Compressed(bytes):
     """A payload that is expanded again when its turn comes."""
 
+    full_length: int
+
 
 class Backlog:
     """Frames wait here in order. When it is full, output can be compressed, and failing that the oldest is dropped.
@@ -61,6 +63,7 @@ class Backlog:
             for from_end, (message, payload) in enumerate(reversed(self._frames), 1):
                 if message in _OUTPUT and not isinstance(payload, _Compressed):
                     smaller = _Compressed(zlib.compress(payload, 1))
+                    smaller.full_length = len(payload)
                     self._frames[-from_end] = message, smaller
                     self.size -= len(payload) - len(smaller)
                     self._saved += len(payload) - len(smaller)
@@ -72,7 +75,7 @@ class Backlog:
         while self.is_full():
             message, payload = self._pop()
             if message in _OUTPUT:
-                self._gap_bytes += len(payload)
+                self._gap_bytes += _full_length(payload)
             elif message is Message.DROPPED:
                 self._gap_bytes += int(payload)
             else:
@@ -85,7 +88,8 @@ class Backlog:
         self._close_gap()
         encoded, size = [], 0
         while self._frames and size < BATCH_BYTES:
-            self._taken.append(self._pop())
+            message, stored = self._pop()
+            self._taken.append((message, zlib.decompress(stored) if isinstance(stored, _Compressed) else stored))
             encoded.append(frame(*self._taken[-1]))
             size += len(encoded[-1])
         self._taken_bytes += size
@@ -116,14 +120,17 @@ class Backlog:
 
     def _pop(self) -> _Frame:
         message, stored = self._frames.popleft()
-        payload = zlib.decompress(stored) if isinstance(stored, _Compressed) else stored
         self.size -= len(stored) + FRAME_OVERHEAD_BYTES
-        self._saved -= len(payload) - len(stored)
-        return message, payload
+        self._saved -= _full_length(stored) - len(stored)
+        return message, stored
 
     def _push_front(self, item: _Frame) -> None:
         self.size += len(item[1]) + FRAME_OVERHEAD_BYTES
         self._frames.appendleft(item)
+
+
+def _full_length(payload: bytes | bytearray) -> int:
+    return payload.full_length if isinstance(payload, _Compressed) else len(payload)
 
 
 def _length(item: _Frame) -> int:
