@@ -43,6 +43,7 @@ def scan(
     Exits 1 for a failed run, 0 otherwise, and 2 if the input cannot be read.
     """
     checkpoints = SavedCheckpoints(paths)
+    _keep_freed_memory()
     saved = SavedRun(paths, has_checkpoints=bool(checkpoints.found))
     identity = Identity(settings.name or _name_of(paths))
     # With --json, standard output holds the report alone.
@@ -67,6 +68,11 @@ def scan(
     log_verdict(report)
     show(report, engine.history(), as_json=as_json, html=html)
     raise typer.Exit(int(report.status == "failed"))
+
+
+def _keep_freed_memory() -> None:
+    """Once it has freed a large buffer, glibc stops returning each chunk's memory to the kernel, which is slow."""
+    bytes(16 << 20)
 
 
 def _name_of(paths: list[str]) -> str:

@@ -11,7 +11,7 @@ from sidecar.detectors.nan_state import NanState
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation, Reading
-from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
+from sidecar.observations.numerics import COLLAPSED_SCALE, LOW_SCALE, Overflow
 from sidecar.text import at_step
 
 KEY = "gradient:nan"
@@ -25,8 +25,6 @@ NORMS_AT_END = 4
 STILL_LEARNING = 0.9
 """A norm that is averaged over many steps is spoilt by one overflow; a loss that falls this far shows it."""
 
-LOW_SCALE = 1.0
-"""Most loss scalers go no lower."""
 OVERFLOWS_AT_LOW_SCALE = 16
 OVERFLOWS_WITHOUT_SCALE = 100
 END_DIVISOR = 3
@@ -54,6 +52,7 @@ class _BadSteps:
     loss_always_fell: bool = True
     losses_since: int = 0
     """The steps that were printed with a loss and no norm since the last of them."""
+    loss_seen_at: int = 0
     first_scale: float | None = None
     scale: float | None = None
     clean_since: int | None = None
@@ -108,7 +107,8 @@ class NanGradientDetector(Detector):
         """Some programs print the norm only when it overflows. Their steps without one were sound."""
         streak = self._norms.get(step.origin)
         if streak and not (streak.reported or streak.last.losses or step.origin in self._finite):
-            streak.losses_since += step.count_since(step.position - (step.gained or 0))
+            streak.losses_since += step.count_since(max(streak.last.position, streak.loss_seen_at))
+            streak.loss_seen_at = step.position
             if streak.losses_since > 1:
                 del self._norms[step.origin]
 

@@ -2,6 +2,8 @@
 
 from sidecar.observations import Observation
 
+LOW_SCALE = 1.0
+"""Most loss scalers go no lower."""
 COLLAPSED_SCALE = 2.0**-12
 
 

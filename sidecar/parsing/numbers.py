@@ -65,7 +65,10 @@ def _without_separators(text: str, *, whole: bool) -> str:
 
 def read_logged_number(text: str) -> float | None:
     """Like `read_number`, for a log, where a comma only ever separates thousands."""
-    return read_number(text.replace(",", ""))
+    try:
+        return float(text)
+    except ValueError:
+        return read_number(text.replace(",", ""))
 
 
 def is_non_finite(text: str) -> bool:

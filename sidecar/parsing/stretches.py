@@ -76,7 +76,7 @@ class StretchFinder:
 
     def _changes(self, columns: Columns) -> Rows:
         state = np.zeros(columns.rows, np.int64) if columns.other_losses is None else columns.other_losses
-        for column in columns.loss, columns.grad_norm, columns.learning_rate:
+        for column in columns.loss, columns.grad_norm:
             state = state << 2
             if column is not None and not 0 < column.min() <= column.max() < np.inf:
                 state |= np.select([np.isnan(column), np.isinf(column), column == 0], [1, 2, 3])
@@ -100,13 +100,15 @@ class StretchFinder:
 
 
 def _counter_events(columns: Columns) -> Mask:
-    """For each row but the first, whether its counters do anything but go on."""
+    """For each row but the first, whether its counters do anything but go on, or its learning rate meets 0."""
     events = np.zeros(columns.rows - 1, bool)
     step, total, epoch = columns.step, columns.total_steps, columns.epoch
     if step is not None:
         # The bars of several ranks share a log, and are never quite level.
         is_shared = columns.is_bar and columns.loss is None
         events |= (step[1:] * 2 <= step[:-1]) & (step[:-1] - step[1:] > 1) if is_shared else step[1:] < step[:-1]
+    if (rate := columns.learning_rate) is not None:
+        events |= (rate[1:] == 0) != (rate[:-1] == 0)
     if total is not None:
         events |= total[1:] != total[:-1]
     if epoch is not None:

@@ -151,7 +151,7 @@ def test_a_loss_scale_that_is_printed_as_its_logarithm_is_understood(lowest, sta
 def test_a_norm_that_is_printed_only_on_overflow_alarms_only_if_no_step_goes_without(every, status):
     replay = Replay()
     for count in range(1, 100):
-        replay.print(f"step {count * 10} loss 2.{count % 7}")
+        replay.print(f"0: step {count * 10} loss 2.{count % 7}\n1: step {count * 10} loss 2.{count % 7}")
         if count % every == 0:
-            replay.print("Gradient norm: inf")
+            replay.print("0: Gradient norm: inf\n1: Gradient norm: inf")
     assert replay.report.status == status

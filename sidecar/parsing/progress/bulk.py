@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sidecar.observations import Observation, Reading
-from sidecar.observations.numerics import COLLAPSED_SCALE
+from sidecar.observations.numerics import COLLAPSED_SCALE, LOW_SCALE
 from sidecar.observations.stretch import Column, Stretch
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.progress.columns import ShapedLines
@@ -20,6 +20,8 @@ from sidecar.parsing.progress.shapes import LineKind, NumberPlaces, Shape, analy
 from sidecar.parsing.stretches import Columns, Mask, Rows, StretchFinder
 
 MAX_SERIES = 1024
+_FEW_OVERFLOWS = 4
+"""Fewer than `detectors.nan_gradient` needs at a low scale."""
 MIN_LINES_PER_SERIES = 8
 """With more series than this allows, interpreting each line is the quicker way."""
 
@@ -78,7 +80,9 @@ class BulkReader:
         used = np.flatnonzero(np.bincount(numbers, minlength=1))
         numbers = numbers if len(used) == len(lines.shapes) else np.searchsorted(used, numbers)
         shapes = [analyse_shape(lines.shapes[n], self._interpreter.header, self._formats) for n in used.tolist()]
-        landmarks = landmarks | np.array([shape.is_landmark for shape in shapes], bool)[numbers]
+        is_landmark = np.array([shape.is_landmark for shape in shapes], bool)[numbers]
+        is_landmark[_routine_overflows(lines, starts, numbers, shapes)] = False
+        landmarks = landmarks | is_landmark
         headings = np.flatnonzero(np.array([shape.announces_evaluation for shape in shapes], bool)[numbers])
         has_kind = np.array([shape.kind is not None for shape in shapes], bool)[numbers]
         readings = np.flatnonzero(has_kind)
@@ -114,6 +118,22 @@ class BulkReader:
         if unnumbered:
             _add_neighbours(single, series, np.concatenate(unnumbered), following=False)
         return single
+
+
+def _routine_overflows(lines: ShapedLines, starts: Rows, numbers: Rows, shapes: list[Shape]) -> Rows:
+    """The lines that tell of overflows after which the loss scale rose again, without having been stuck low."""
+    places = [shape.places.scale if shape.overflow else None for shape in shapes]
+    rows = np.flatnonzero(np.array([place is not None for place in places], bool)[numbers])
+    with np.errstate(all="ignore"):
+        scales = lines.numbers(starts[rows], numbers[rows], places)
+    if scales is None:
+        return rows
+    rises = np.flatnonzero(scales[1:] > scales[:-1]) + 1
+    is_routine = np.zeros(len(rows), bool)
+    for first, last in pairwise(rises.tolist()):
+        lowest = scales[last - 1]
+        is_routine[first:last] = lowest > LOW_SCALE or (lowest >= COLLAPSED_SCALE and last - first <= _FEW_OVERFLOWS)
+    return rows[is_routine]
 
 
 def _add_neighbours(single: Mask, series: list[_Series], events: Rows, *, following: bool) -> None:

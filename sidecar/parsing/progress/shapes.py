@@ -131,7 +131,13 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
         is_landmark=True,
     )
     is_plain = len(layouts) == 1 and not (new_header or overflow or heading or shape.scale_is_log2)
+    if overflow and shape.scale and not (layouts or shape.scale_is_log2):
+        return shape._replace(places=NumberPlaces(scale=_place(text, shape.scale)))
     return _for_bulk(shape, text) if is_plain else shape
+
+
+def _place(text: str, span: Span | None) -> NumberPlace | None:
+    return span and NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
 
 
 def _for_bulk(shape: Shape, text: str) -> Shape:
@@ -140,12 +146,9 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
     names = [name if isinstance(name, str) else text[name[0] : name[1]] for name, _ in losses]
     name, loss = layout.losses[0] if layout.losses else ("", None)
 
-    def place(span: Span | None) -> NumberPlace | None:
-        return span and NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
-
     values = layout.step, layout.total, layout.epoch, loss, layout.grad_norm, layout.learning_rate
     name_digits = None
-    if not isinstance(name, str) and "0" in names[0] and (found := place(name)):
+    if not isinstance(name, str) and "0" in names[0] and (found := _place(text, name)):
         name_digits = found._replace(spelling=re.sub(b"[^0]", b",", names[0].encode()).decode())
     skipped, nan_steps = shape.skipped or (None, None)
     spans = [*values, shape.rank, None, shape.scale, skipped, nan_steps]
@@ -157,7 +160,7 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
         kind=LineKind(
             names[0] if names else "", fields, layout.bar is not None, bool(watched), (*names, layout.treatment)
         ),
-        places=NumberPlaces(*map(place, spans))._replace(name_digits=name_digits),
+        places=NumberPlaces(*(_place(text, span) for span in spans))._replace(name_digits=name_digits),
         non_finite_losses=sum(
             1 << n % MAX_LOSS_NAMES for n, span in enumerate(watched) if is_non_finite(text[slice(*span)])
         ),

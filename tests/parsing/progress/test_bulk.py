@@ -91,6 +91,19 @@ def test_each_step_of_a_run_that_stays_nan_is_counted():
     assert (incident.step, incident.count, incident.details["last_finite_step"]) == (500, 19_500, 499)
 
 
+def test_a_loss_scale_that_collapses_among_routine_overflows_is_reported_as_line_by_line():
+    def overflows(*powers):
+        return "".join(f"Gradient overflow. Skipping step, reducing loss scale to {2.0**power}\n" for power in powers)
+
+    routine = "".join(steps(n, n + 200) + overflows(10, 9) for n in range(0, 2000, 200))
+    log = routine + steps(2000, 2200) + overflows(*range(10, -15, -1)) + steps(2200, 2400) + overflows(5)
+    with in_bulk():
+        report = scan(log)
+    with line_by_line():
+        assert report == scan(log)
+    assert "from 1024" in incidents(report, Kind.NAN_GRADIENT)[0].summary
+
+
 def test_a_live_flood_gives_its_last_step_at_once():
     replay = Replay()
     replay.print(steps(0, 20_000), end="")
