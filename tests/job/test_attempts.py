@@ -130,7 +130,7 @@ def test_one_trials_nan_stops_nothing_but_is_told_once():
     for line in sweep("tagged", 0).splitlines():
         job.print(line)
         job.wait(1)
-        assert not policy.reason_to_stop(job.report, job.now)
+        assert not policy.plan(job.report, job.now)
         told += announcer.update(job.engine.snapshot())
     assert [(news.event, news.incident.severity) for news in told] == [("opened", "warning")]
 
