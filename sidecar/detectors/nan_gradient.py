@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.nan_state import NanState
+from sidecar.incidents.causes import began_in_gradient
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation, Reading
@@ -167,6 +168,8 @@ class NanGradientDetector(Detector):
                     del self._overflows[origin]
 
     def _report_norms(self, streak: _BadSteps) -> None:
+        if not streak.reported and any(map(began_in_gradient, self.job.incidents)):
+            return  # the NaN loss came before these norms could be confirmed, and its incident tells of them
         before = self._finite.get(streak.first.origin)
         word = "NaN" if math.isnan(streak.last.grad_norm or 0) else "infinite"
         summary = f"The gradient norm turned {word}{streak.where} and has stayed so"

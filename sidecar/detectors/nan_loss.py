@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.loss_terms import LossTerms, is_beside_a_total
 from sidecar.detectors.nan_state import NanState
+from sidecar.incidents.causes import GRADIENT_ONSET
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity, to_number
 from sidecar.observations import Observation
@@ -50,6 +51,9 @@ class _LossHistory:
     """Where the loss fell to exactly 0, if it still is."""
     other_nan: str | None = None
     """What else is NaN, and so gives a hidden NaN away."""
+    first_bad_norm: Step | None = None
+    """Where the gradient norm turned non-finite, if it still is."""
+    had_finite_norm: bool = False
     held: tuple[Step, Incident] | None = None
     """A first NaN that may be a placeholder."""
 
@@ -82,6 +86,10 @@ class NanLossDetector(Detector):
             return
         if observation.grad_norm is not None:
             history.other_nan = "gradient norm" if math.isnan(observation.grad_norm) else None
+            if math.isfinite(observation.grad_norm):
+                history.first_bad_norm, history.had_finite_norm = None, True
+            elif history.had_finite_norm:
+                history.first_bad_norm = history.first_bad_norm or observation
         if observation.losses:
             self._judge(observation, history)
 
@@ -107,7 +115,7 @@ class NanLossDetector(Detector):
         if not bad:
             history.held = None
             self._terms.add_good(step)
-        elif _may_be_placeholder(step, history):
+        elif _may_be_placeholder(step, history) or self._may_be_a_remark(step, history):
             history.held = history.held or (step, self._describe(step, history, bad))
         elif is_beside_a_total(step, bad):
             self._terms.add_bad(step, bad[0], lambda: self._describe(step, history, bad))
@@ -127,6 +135,10 @@ class NanLossDetector(Detector):
                 del history.bad[name]
         if not history.bad:
             self._state.add_good(step)
+
+    def _may_be_a_remark(self, step: Step, history: _LossHistory) -> bool:
+        """People write "I get loss=nan" above the log that they paste."""
+        return not self.job.live and history.readings == 1 and step.number is None
 
     def _follow_zeros(self, step: Step, history: _LossHistory, name: str) -> None:
         """Hugging Face leaves non-finite losses out of its average, which then comes to exactly 0."""
@@ -151,6 +163,8 @@ class NanLossDetector(Detector):
 
     def _fail(self, step: Step, history: _LossHistory, names: list[str]) -> None:
         held, history.held = history.held, None
+        if held and held[0].number is None and step.number is not None:
+            held = None  # a logged step says more
         self._terms.withdraw()
         self._state.add_bad(step, lambda: held[1] if held else self._describe(step, history, names))
         for name in names:
@@ -176,6 +190,10 @@ class NanLossDetector(Detector):
         if before:
             summary += f"; its last finite value was {before.value:g}"
             summary += at_step(before.step.number) if before.step.number != step.number else ""
+        onset = {}
+        if (norm := history.first_bad_norm) and norm.position < step.position:
+            summary += f". It began in the gradient, whose norm was not finite{at_step(norm.number) or ' before'}"
+            onset = {GRADIENT_ONSET: norm.number}
         exploded = before is not None and abs(before.value) > EXPLOSION_FACTOR * max(before.smallest, 1)
         return Incident(
             kind=Kind.NAN_LOSS,
@@ -191,6 +209,7 @@ class NanLossDetector(Detector):
                 "terms": bad,
                 "last_finite": before.value if before else None,
                 "last_finite_step": before.step.number if before else None,
+                **onset,
             },
             evidence=(*([before.step.evidence] if before else []), step.evidence),
         )

@@ -15,6 +15,8 @@ from sidecar.model import CAUSAL_ORDER, LOG_KEY_PREFIX, STALL_KINDS, WATCH_KEY_P
 from sidecar.observations import KILLED
 from sidecar.observations.errors import OWN, ROLE_ORDER, VAGUE, Finding, TracebackOrigin
 
+GRADIENT_ONSET = "gradient_onset_step"
+"""The detail of a NaN loss whose gradient norm was not finite at an earlier step."""
 _GUESSED_KILL_KEY = f"{LOG_KEY_PREFIX}{Kind.HOST_OOM}"
 _AFTERMATH = frozenset({Kind.EXCEPTION, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.TERMINATED})
 """What a dying job goes on to print. The other kinds never merely follow from an earlier message."""
@@ -22,7 +24,10 @@ _AFTERMATH_OF_A_STOP = _AFTERMATH | {Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR}
 _SYMPTOMS = STALL_KINDS | {Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.SEGFAULT, Kind.EXCEPTION, Kind.EXIT_ERROR}
 """Any failure can lead to these."""
 _KNOWN_CAUSES: dict[Kind, tuple[Kind, ...]] = {
-    Kind.NAN_LOSS: (Kind.GPU_HARDWARE,),
+    Kind.NAN_LOSS: (
+        Kind.NAN_GRADIENT,
+        Kind.GPU_HARDWARE,
+    ),
     Kind.NAN_GRADIENT: (Kind.NAN_LOSS, Kind.GPU_HARDWARE),
     Kind.DEVICE_ASSERT: (Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_HARDWARE),
     Kind.CUDA_ERROR: (Kind.DEVICE_ASSERT, Kind.GPU_HARDWARE, Kind.GPU_OOM, Kind.HOST_OOM, Kind.DATALOADER_FAILURE),
@@ -45,7 +50,7 @@ TERMINATION_HEAD_START_SECONDS = 1
 
 def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Incident, ...]]:
     """The root cause, if a critical incident is open, and all incidents with `caused_by` filled in."""
-    incidents = [replace(i, role=Role.CONSEQUENCE) if _follows_nan_loss(i, incidents) else i for i in incidents]
+    incidents = [replace(i, role=Role.CONSEQUENCE) if _follows_other_nan(i, incidents) else i for i in incidents]
     failing = [incident for incident in incidents if incident.failing]
     ranked = sorted(failing, key=lambda incident: _depth(incident, failing))
     causes = {
@@ -86,10 +91,20 @@ def _has_measured_kill(incidents: Iterable[Incident]) -> bool:
     return any(i.kind is Kind.HOST_OOM and i.failing and not i.from_log for i in incidents)
 
 
-def _follows_nan_loss(incident: Incident, incidents: Sequence[Incident]) -> bool:
-    if incident.kind is not Kind.NAN_GRADIENT or incident.from_log:
+def began_in_gradient(incident: Incident) -> bool:
+    return incident.kind is Kind.NAN_LOSS and incident.failing and GRADIENT_ONSET in incident.details
+
+
+def _follows_other_nan(incident: Incident, incidents: Sequence[Incident]) -> bool:
+    """Of a NaN loss and a NaN gradient that were both measured, the later is the consequence."""
+    if incident.kind not in (Kind.NAN_LOSS, Kind.NAN_GRADIENT):
         return False
-    return any(i.kind is Kind.NAN_LOSS and i.failing and i.id < incident.id and not i.from_log for i in incidents)
+    earlier = {
+        i.kind for i in _of_its_attempt(incident, incidents) if i.failing and i.id < incident.id and not i.from_log
+    }
+    if incident.kind is Kind.NAN_GRADIENT and not incident.from_log:
+        return Kind.NAN_LOSS in earlier
+    return began_in_gradient(incident) and Kind.NAN_GRADIENT in earlier
 
 
 def _depth(incident: Incident, failing: Sequence[Incident]) -> tuple[int, int, int]:

@@ -141,3 +141,39 @@ def test_a_missing_pack_and_an_empty_folder_are_refused(tmp_path):
 def test_a_folder_gives_its_packs_and_their_progress_formats(pack, tmp_path):
     pack("[[progress]]\nid = 'p'\npattern = 'it (?P<step>\\d+)'")
     assert [entry.pattern for entry in load_rules([tmp_path]).own_progress_formats] == [r"it (?P<step>\d+)"]
+
+
+BIG_GPUS = """
+[[advice]]
+id = "acme.big-gpus"
+applies_to = ["gpu_oom"]
+pattern = 'GPU (?P<card>\\d+)'
+advice = "Card {card} is too small: use the partition `big`."
+matches = ["out of memory on GPU 3"]
+"""
+
+
+def test_a_users_advice_replaces_the_built_in_advice(pack):
+    cause = scan("MPS backend out of memory. GPU 3\n", rules=pack(BIG_GPUS)).root_cause
+    assert cause.advice == "Card 3 is too small: use the partition `big`."
+
+
+def test_built_in_advice_leaves_a_users_rule_alone(pack):
+    rules = pack(
+        '[[rule]]\nid = "a"\nkind = "gpu_oom"\npattern = "MPS backend"\nsummary = "Full."\nadvice = "Ask Ops."'
+    )
+    assert scan("MPS backend out of memory\n", rules=rules).root_cause.advice == "Ask Ops."
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [("gpu_oom", "gpu-oom", "neither a rule's id nor a kind"), ("{card}", "{gpu}", "not a named group")],
+)
+def test_advice_that_cannot_work_is_refused(pack, old, new, problem):
+    with pytest.raises(UserError, match=problem):
+        load_rules(pack(BIG_GPUS.replace(old, new)))
+
+
+def test_built_in_advice_applies_to_rules_and_kinds_that_exist():
+    named = {name for entry in BUILT_IN.advice for name in entry.applies_to}
+    assert named <= {rule.id for rule in BUILT_IN.rules} | set(Kind)

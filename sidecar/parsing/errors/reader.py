@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from sidecar.observations import Observation
 from sidecar.observations.errors import Finding, Milestone
-from sidecar.parsing.errors.floods import Floods, in_bulk, repeated_over
-from sidecar.parsing.errors.line import LogLine
+from sidecar.parsing.errors.line import LogLine, original_lines
 from sidecar.parsing.errors.messages import MessageReader
-from sidecar.parsing.errors.pasted import original_lines
+from sidecar.parsing.errors.repeats import Floods, in_bulk, repeated_over
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.lines.splitter import CUT_LINE_BYTES

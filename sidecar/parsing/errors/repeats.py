@@ -1,12 +1,22 @@
-"""Finds the tracebacks of a block that say the same, so that a flood of them can be counted without being read."""
+"""Counts what a log says over and over, without reading it each time: a flood of lines, or of whole tracebacks."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import re2
+from msgspec.structs import replace
 
+from sidecar.observations import Observation
+from sidecar.observations.errors import Finding
 from sidecar.rules.schema import Rule
+
+MAX_SHAPES = 64
+MAX_SHAPE_BYTES = 2000
+_NUMBERS = b"0123456789-"
+_REPEAT = -1
+"""The `traceback_id` of repeats."""
 
 MAX_STRETCH_BYTES = 65536
 _RE2_MEMORY_BYTES = 32 << 20
@@ -24,6 +34,52 @@ _OPENINGS = [
 _CHAIN_LINKS = (b"During handling of", b"was the direct cause of", b"terminated with the following", b"RemoteTraceback")
 _DIGITS = b"0123456789"
 _NAMES_AND_NUMBERS = re.compile(rb"'[^'\n]*+'|\b[A-Za-z_]*+\d\w*+")
+
+
+def repeated_over(finding: Finding, count: int) -> Finding:
+    return replace(finding, traceback_id=_REPEAT, count=count)
+
+
+def in_bulk(found: Iterable[tuple[int, Observation]]) -> Iterator[tuple[int, Observation]]:
+    """Joins each run of repeats into one finding, at the place of the last."""
+    for is_repeat, group in groupby(found, lambda placed: getattr(placed[1], "traceback_id", None) == _REPEAT):
+        run = list(group)
+        if is_repeat:
+            repeats = [finding for _, finding in run if isinstance(finding, Finding)]
+            run = [(run[-1][0], repeated_over(repeats[-1], sum(finding.count for finding in repeats)))]
+        yield from run
+
+
+class Floods:
+    """Once a line of a flood is recognised, those that differ from it only in numbers are repeats."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Finding] = {}
+
+    def learn(self, line: bytes, findings: list[Finding]) -> None:
+        """Remembers a line that holds these messages of a flood and no other."""
+        if len(line) > MAX_SHAPE_BYTES:
+            return
+        if len(self._known) >= MAX_SHAPES:
+            self._known.clear()
+        count = sum(finding.count for finding in findings)
+        self._known[line.translate(None, _NUMBERS)] = repeated_over(findings[0], count)
+
+    def repeated(self, line: bytes) -> Finding | None:
+        return self._known.get(line.translate(None, _NUMBERS)) if self._known else None
+
+    def runs(self, data: bytes) -> Iterator[tuple[int, int, Finding | None]]:
+        """Cuts whole lines into runs: the size in bytes, the number of lines, and the finding that they repeat."""
+        shapes = data.translate(None, _NUMBERS)
+        first = shapes[: shapes.index(b"\n") + 1]
+        count = len(shapes) // len(first)
+        if (finding := self._known.get(first[:-1])) and shapes == first * count:
+            yield len(data), count, finding
+            return
+        lines = iter(data.split(b"\n"))
+        for finding, run in groupby(map(self._known.get, shapes.split(b"\n")[:-1])):
+            count = len(list(run))
+            yield sum(map(len, islice(lines, count))) + count, count, finding
 
 
 class Stretch(NamedTuple):

@@ -1,0 +1,49 @@
+"""What a verdict tells beyond its kind: the frame, the rank, the telling part of the message, and the advice."""
+
+import re
+
+import pytest
+
+from sidecar.model import Kind
+from tests.replay import scan
+from tests.test_diagnosis import cases
+
+
+def steps(count):
+    return "".join(f"step {step} loss {3 - step / 100:.2f}\n" for step in range(1, count + 1))
+
+
+@pytest.mark.parametrize(("kind", "text"), cases("stories.txt"))
+def test_the_verdict_tells_the_story(kind, text):
+    expected = re.findall(r"(?m)^\? (\w+) (.*)$", text)
+    log = re.sub(r"(?m)^@steps (\d+)\n", lambda found: steps(int(found[1])), re.sub(r"(?m)^\? .*\n", "", text))
+    report = scan(log)
+    if kind == "healthy":
+        assert report.incidents == ()
+        return
+    cause = report.root_cause
+    assert cause.kind == kind
+    told = f"{cause.summary} {cause.advice}"
+    for check, value in expected:
+        assert {"says": value in told, "omits": value not in told, "rank": value == str(cause.rank)}[check], cause
+
+
+def nan_log(gradient_from, loss_from):
+    return "".join(
+        f"step {step} loss {'nan' if step >= loss_from else 2} grad_norm {'nan' if step >= gradient_from else 1}\n"
+        for step in range(1, 80)
+    )
+
+
+@pytest.mark.parametrize(
+    ("gradient_from", "loss_from", "chain"),
+    [
+        (10, 11, [(Kind.NAN_LOSS, None)]),
+        (10, 60, [(Kind.NAN_GRADIENT, None), (Kind.NAN_LOSS, 1)]),
+        (11, 10, [(Kind.NAN_LOSS, None), (Kind.NAN_GRADIENT, 1)]),
+    ],
+)
+def test_a_nan_gradient_is_a_consequence_only_if_it_came_second(gradient_from, loss_from, chain):
+    report = scan(nan_log(gradient_from, loss_from))
+    assert [(incident.kind, incident.caused_by) for incident in report.incidents] == chain
+    assert report.root_cause.kind is chain[0][0]
