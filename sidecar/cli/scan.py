@@ -43,7 +43,7 @@ def scan(
     Exits 1 for a failed run, 0 otherwise, and 2 if the input cannot be read.
     """
     checkpoints = SavedCheckpoints(paths)
-    _keep_freed_memory()
+    _prepare_for_bulk()
     saved = SavedRun(paths, has_checkpoints=bool(checkpoints.found))
     identity = Identity(settings.name or _name_of(paths))
     # With --json, standard output holds the report alone.
@@ -70,8 +70,9 @@ def scan(
     raise typer.Exit(int(report.status == "failed"))
 
 
-def _keep_freed_memory() -> None:
-    """Once it has freed a large buffer, glibc stops returning each chunk's memory to the kernel, which is slow."""
+def _prepare_for_bulk() -> None:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and use none
+    # Once it has freed a large buffer, glibc stops returning each chunk's memory to the kernel, which is slow.
     bytes(16 << 20)
 
 

@@ -73,6 +73,7 @@ class Monitor:
         self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
         self._engine_lock = threading.RLock()
         identity = Identity(plan.name, plan.run_id, socket.gethostname(), plan.labels)
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy, if a flood loads it, would start a thread for each core
         signatures = load_signatures(settings.rule_paths)
         self.engine = Engine(
             identity,

@@ -16,7 +16,7 @@ from sidecar.parsing.lines.block import Block
 from sidecar.parsing.progress.columns import ShapedLines
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.interpreter import READINGS_UNDER_A_HEADING, Interpreter
-from sidecar.parsing.progress.shapes import LineKind, NumberPlaces, Shape, analyse_shape
+from sidecar.parsing.progress.shapes import LineKind, NumberPlaces, Shape, analyse_shape, shape_filter
 from sidecar.parsing.stretches import Columns, Mask, Rows, StretchFinder
 
 MAX_SERIES = 1024
@@ -24,6 +24,7 @@ _FEW_OVERFLOWS = 4
 """Fewer than `detectors.nan_gradient` needs at a low scale."""
 MIN_LINES_PER_SERIES = 8
 """With more series than this allows, interpreting each line is the quicker way."""
+_NOTHING = Shape()
 
 
 class _SeriesKey(NamedTuple):
@@ -60,26 +61,25 @@ class BulkReader:
         landmarks = np.zeros(len(lines.starts), bool)
         offsets = np.array([*stops, *self._formats.own_matches(block.data)], np.intp)
         landmarks[np.searchsorted(lines.starts, offsets, "right").clip(1) - 1] = True
+        may_matter = shape_filter(self._formats)
+        shapes = [analyse_shape(shape, (), self._formats) if may_matter(shape) else _NOTHING for shape in lines.shapes]
         # A table's rows mean something else after a new header, so a header ends a part of the block.
         start = 0
-        for end in [*self._new_headers(lines), len(landmarks)]:
-            yield from self._read_part(block, lines, start, end, landmarks[start:end])
+        for end in [*_after_new_headers(lines, shapes), len(landmarks)]:
+            yield from self._read_part(block, lines, shapes, slice(start, end), landmarks[start:end])
             start = end
 
-    def _new_headers(self, lines: ShapedLines) -> list[int]:
-        """The line after each header that differs from the one before it."""
-        is_header = np.array([analyse_shape(shape, (), self._formats).header is not None for shape in lines.shapes])
-        headers = np.flatnonzero(is_header[lines.shape_numbers]) if is_header.any() else np.empty(0, np.intp)
-        ends: list[int] = (headers[np.diff(lines.shape_numbers[headers], prepend=-1) != 0] + 1).tolist()
-        return ends
+    def _under_header(self, data: bytes, shape: Shape) -> Shape:
+        header = self._interpreter.header
+        return analyse_shape(data, header, self._formats) if header and shape.may_be_row else shape
 
     def _read_part(
-        self, block: Block, lines: ShapedLines, start: int, end: int, landmarks: Mask
+        self, block: Block, lines: ShapedLines, all_shapes: list[Shape], part: slice, landmarks: Mask
     ) -> Iterator[tuple[int, Observation]]:
-        starts, ends, numbers = lines.starts[start:end], lines.ends[start:end], lines.shape_numbers[start:end]
+        starts, ends, numbers = lines.starts[part], lines.ends[part], lines.shape_numbers[part]
         used = np.flatnonzero(np.bincount(numbers, minlength=1))
         numbers = numbers if len(used) == len(lines.shapes) else np.searchsorted(used, numbers)
-        shapes = [analyse_shape(lines.shapes[n], self._interpreter.header, self._formats) for n in used.tolist()]
+        shapes = [self._under_header(lines.shapes[n], all_shapes[n]) for n in used.tolist()]
         is_landmark = np.array([shape.is_landmark for shape in shapes], bool)[numbers]
         is_landmark[_routine_overflows(lines, starts, numbers, shapes)] = False
         landmarks = landmarks | is_landmark
@@ -118,6 +118,13 @@ class BulkReader:
         if unnumbered:
             _add_neighbours(single, series, np.concatenate(unnumbered), following=False)
         return single
+
+
+def _after_new_headers(lines: ShapedLines, shapes: list[Shape]) -> list[int]:
+    """The line after each header that differs from the one before it."""
+    headers = np.flatnonzero(np.array([shape.header is not None for shape in shapes])[lines.shape_numbers])
+    ends: list[int] = (headers[np.diff(lines.shape_numbers[headers], prepend=-1) != 0] + 1).tolist()
+    return ends
 
 
 def _routine_overflows(lines: ShapedLines, starts: Rows, numbers: Rows, shapes: list[Shape]) -> Rows:

@@ -46,6 +46,10 @@ class ProgressFormats:
         lower = shape.lower()
         return [rule for rule in self._rules[meaning] if not rule.hints or any(map(lower.__contains__, rule.hints))]
 
+    def hints(self, *meanings: ProgressMeaning) -> list[str]:
+        """A line with none of these matches no rule of those meanings."""
+        return [hint for meaning in meanings for rule in self._rules[meaning] for hint in rule.hints or [""]]
+
     def first(self, meaning: ProgressMeaning, shape: str) -> ProgressRule | None:
         for rule in self.candidates(meaning, shape):
             if compile_rule(rule.pattern).search(shape):

@@ -19,11 +19,14 @@ BY_NAME = "progress.names"
 
 MAX_UNNAMED_VALUES = 16
 
-_HINT = re.compile(
-    r"loss|cost|step|it(?:er|r|/s|[ :=]+0)|ep(?:o?ch|[ :=]+0)|batch|norm|update|round|entropy|smoothl|nll|xent|trl"
-    r"|l_|grad_fn|elbo|err_?[dg]|0 ?/ *[0?u]|0[a-z]* \[0|0\][\s\[]|^0+  +\[|avg|learn|train"
-    r"|err|cross ent|p[eé]r[dt]|verlust|[eé]po[cq]|потер|лосс|эпох|에폭|에포크|エポック|损失|損失|손실|第|轮|迭代|次数"
+NAME_HINTS = (
+    r"loss|cost|step|it(?:er|r)|epo?ch|batch|norm|update|round|entropy|cross ent|smoothl|nll|xent|trl|l_|elbo|err|learn"
+    r"|train|p[eé]r[dt]|verlust|[eé]po[cq]|потер|лосс|эпох|에폭|에포크|エポック|损失|損失|손실|第|轮|迭代|次数"
 )
+POSITION_HINTS = r"it/s|(?:it|ep)[ :=]+0|grad_fn|avg|0 ?/ *[0?u]|0[a-z]* \[0|0\][\s\[]|^0+  +\["
+"""A shape with none of these two kinds of hint, in lower case, holds no reading outside a table."""
+
+_HINT = re.compile(f"{NAME_HINTS}|{POSITION_HINTS}")
 _OF_EPOCHS = re.compile(r"(?i)\bepochs?\W*$")
 
 

@@ -1,16 +1,17 @@
 """Everything that a line's shape says. A log has few shapes, so the work is done once and remembered."""
 
 import re
-from collections.abc import Hashable
-from functools import lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from sidecar.parsing.lines.ranks import rank_span
 from sidecar.parsing.names import MAX_LOSS_NAMES
 from sidecar.parsing.numbers import TO_SHAPE, Span, is_non_finite
 from sidecar.parsing.progress.formats import ProgressFormats
-from sidecar.parsing.progress.layouts import BY_NAME, ReadingLayout, SetAside, layouts_of
-from sidecar.parsing.progress.tables import Header, header_of, may_be_row, row_layouts
+from sidecar.parsing.progress.layouts import BY_NAME, NAME_HINTS, POSITION_HINTS, ReadingLayout, SetAside, layouts_of
+from sidecar.parsing.progress.tables import ROW_HINT, Header, header_of, may_be_row, row_layouts
+from sidecar.rules.patterns import compiled
 from sidecar.rules.progress import ProgressMeaning
 
 MAX_CACHED_SHAPES = 4096
@@ -94,6 +95,17 @@ def analyse_shape(data: bytes, header: Header, formats: ProgressFormats) -> Shap
     analyse = _remembered if len(data) <= MAX_CACHED_SHAPE_BYTES else _analyse
     shape = analyse(data, (), formats)
     return analyse(data, header, formats) if header and shape.may_be_row else shape
+
+
+@cache
+def shape_filter(formats: ProgressFormats) -> Callable[[bytes], object]:
+    """A quick test that fails for most shapes that say nothing. In prose, or with a hash, each line is a new shape."""
+    words = formats.hints(ProgressMeaning.OVERFLOW, ProgressMeaning.EVALUATION_HEADING)
+    name_and_number = f"(?:{NAME_HINTS}).*(?:0|nan|inf)|0\\S{{0,3}} ?(?:{NAME_HINTS})"
+    header = "loss|cost|cls|gpu_mem"
+    hints = [name_and_number, POSITION_HINTS, ROW_HINT, header, *map(re.escape, words)]
+    search: Callable[[bytes], object] = compiled(f"(?i){'|'.join(hints)}").search
+    return search
 
 
 def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:

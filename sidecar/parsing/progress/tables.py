@@ -21,6 +21,8 @@ Header = tuple[str, ...]
 
 BY_HEADER = "progress.table"
 BY_YOLO_ROW = "progress.yolo_table"
+ROW_HINT = r"(?:^|[\s,|│┃]|\]:|>:)0[0/,.]*[\s,|│┃](?:.*[\s,|│┃])?[-+]?(?:0|\.0|nan|inf)"
+"""Two numbers in cells of their own."""
 
 _MAX_ROW_CHARS = 600
 _RULED_CELL = re.compile(r"(?<=[|│┃])[^|│┃]*+(?=[|│┃])")
@@ -28,7 +30,7 @@ _SPACED_CELL = re.compile(r"[^\s,]++(?: [^\s,]++)*+")
 _WORD_CELL = re.compile(r"[^\s,|│┃]++")
 _CELL_STYLES = (_RULED_CELL, _SPACED_CELL, _WORD_CELL)
 _NUMBER_CELL = re.compile(rf" *+(?:(?P<count>{INTEGER})/(?P<total>{INTEGER})|(?P<value>{VALUE})) *+")
-_TWO_NUMBER_CELLS = re.compile(r"(?:^|[\s,|│┃])0[0/,.]*+[\s,|│┃](?:.*[\s,|│┃])?[-+]?(?:0|\.0|[nN][aA]|[iI][nN][fF])")
+_TWO_NUMBER_CELLS = re.compile(ROW_HINT, re.IGNORECASE)
 _BAR_AFTER_ROW = re.compile(r": {1,3}0{1,3}%")
 _SPACY_COLUMNS = {"E": "epoch", "#": "step"}
 _YOLO_LOSSES = word_set("box obj cls giou xy wh conf seg dfl total theta angle")
@@ -66,7 +68,7 @@ def with_digits(header: Header, line: str) -> Header:
 
 
 def may_be_row(shape: str) -> bool:
-    """True if the line has a counter and a value in cells of their own, or is YOLO's."""
+    """False for most lines, which then mean the same under any header."""
     return len(shape) <= _MAX_ROW_CHARS and _TWO_NUMBER_CELLS.search(shape) is not None
 
 

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from sidecar.model import Kind
 from sidecar.parsing.lines.block import Block
+from sidecar.parsing.numbers import TO_SHAPE
 from sidecar.parsing.progress import reader
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.reader import ProgressReader
+from sidecar.parsing.progress.shapes import analyse_shape, shape_filter
 from sidecar.rules.packs import load_rules
 from sidecar.rules.schema import ProgressFormat
 from tests.live import FIXTURES
@@ -119,6 +121,15 @@ def test_losses_whose_names_differ_only_in_digits_are_different_curves():
     found = read("".join(f"step {n} loss_1 0.5\nstep {n} loss_2 0.7\n" for n in range(900)))
     first = [reading for reading in found if "loss_1" in reading.losses]
     assert all_values(first, "losses", lambda r: r.losses["loss_1"]) == [0.5] * 900
+
+
+def test_the_quick_filter_passes_every_known_line_that_says_anything():
+    samples = [sample for rule in RULES for sample in rule.matches]
+    lines = [*(FIXTURES / "progress/formats.txt").read_bytes().splitlines(), *map(str.encode, samples)]
+    shapes = {line.translate(TO_SHAPE) for line in lines if not line.startswith(b"== ")}
+    analysed = {data: analyse_shape(data, (), FORMATS) for data in shapes if not shape_filter(FORMATS)(data)}
+    assert [data for data, shape in analysed.items() if shape.kind or shape.is_landmark or shape.may_be_row] == []
+    assert not shape_filter(FORMATS)(b"0000-00-00 00:00:00 INFO fetched shard 0f0a in 0.0 s")
 
 
 def test_a_users_format_has_each_of_its_lines_read():
