@@ -173,6 +173,8 @@ class _Check:
             self._tensors += len(weights)
             if self._sample:
                 weights, others = weights[:: math.ceil(len(weights) / SAMPLED_TENSORS) or 1], []
+            elif hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(window.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)  # the disk reads on while we compare
             if tensor := self._first_with_nan(window, weights):
                 raise _NanFound(tensor)
             if not self._harmless_nan and (tensor := self._first_with_nan(window, others)):
