@@ -146,6 +146,10 @@ class CheckpointTracker:
                 return known.seen.saved_at
         return None
 
+    @property
+    def in_trouble(self) -> bool:
+        return self._wants_answer or self._signs().first is not None
+
     def request(self) -> CheckpointRequest:
         self._place_newest()
         signs = self._signs()
@@ -153,12 +157,12 @@ class CheckpointTracker:
         if self.keeping and signs.first and not is_copying:
             candidates = self._candidates(signs, to_keep=True)
             if candidates and not candidates[0].is_checked:
-                return CheckpointRequest(check=_unchecked(candidates), in_trouble=True)
+                return CheckpointRequest(check=_unchecked(candidates), hold=True)
             if candidates and self._is_worth_copying(candidates[0]):
-                return CheckpointRequest(keep=candidates[0].path, in_trouble=True)
+                return CheckpointRequest(keep=candidates[0].path, hold=True)
         if self._wants_answer:
-            return CheckpointRequest(check=_unchecked(self._candidates(signs)), in_trouble=is_copying)
-        return CheckpointRequest(check=self._to_sample(signs), sample_only=True, in_trouble=is_copying)
+            return CheckpointRequest(check=_unchecked(self._candidates(signs)), hold=is_copying)
+        return CheckpointRequest(check=self._to_sample(signs), sample_only=True, hold=is_copying)
 
     def entries(self, mask: Callable[[str], str]) -> tuple[Checkpoint, ...]:
         """The newest ones, and the one to resume from however old it is."""

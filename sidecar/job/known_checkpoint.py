@@ -71,6 +71,8 @@ class KnownCheckpoint:
             return True
         if self.own_step is not None and moment.step is not None:
             return self.own_step < moment.step
+        if self.progress.step is not None and self.progress.step < (moment.previous_step or 0):
+            return True
         if moment.time is not None:
             return self.seen.saved_at < moment.time or self._is_earlier_epoch(moment)
         return self._is_earlier_epoch(moment) if self.epoch is not None and moment.epoch is not None else None

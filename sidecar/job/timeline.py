@@ -20,6 +20,8 @@ class Moment(NamedTuple):
     time: float | None = None
     attempt_began_at: float = -math.inf
     """What was saved before this comes earlier, whatever its step."""
+    previous_step: int | None = None
+    """The step that was printed before this one. A step that is estimated from the time can be off by that much."""
 
 
 class _Point(NamedTuple):
@@ -31,6 +33,7 @@ class _Point(NamedTuple):
     lap: int
     """Grows whenever the numbers start again, or the epoch changes."""
     late: bool
+    gained: int
 
 
 class Timeline:
@@ -107,7 +110,8 @@ class Timeline:
         time = point.seen_at - OUTPUT_LAG_SECONDS
         if point.late:
             time = points[index - 1].seen_at if index else 0
-        return Moment(step, point.epoch, time if self._live else None, self._attempt_began_at)
+        previous = None if step is None or point.late else step - point.gained
+        return Moment(step, point.epoch, time if self._live else None, self._attempt_began_at, previous)
 
     def _begin_attempt(self, number: int, now: float, *, is_trial: bool) -> None:
         self.earlier_attempt_had_nan |= bool(self._not_finite)
@@ -130,7 +134,7 @@ class Timeline:
             if last.seen_at == now and last.lap == lap:
                 points.pop()
         counted = step.position if self._counts_each_epoch else number
-        points.append(_Point(now, number, counted, step.epoch, lap, step.late))
+        points.append(_Point(now, number, counted, step.epoch, lap, step.late, step.gained or 1))
         if len(points) > MAX_POINTS:
             del points[1 : MAX_POINTS // 2 : 2]
 

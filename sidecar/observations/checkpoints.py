@@ -67,5 +67,5 @@ class CheckpointRequest(Struct, frozen=True, kw_only=True):
     """Newest first, up to the first good one."""
     sample_only: bool = False
     keep: str | None = None
-    in_trouble: bool = False
-    """The run has shown a bad sign, so files that are held open must stay so."""
+    hold: bool = False
+    """A copy is to be made, so files that are held open must stay so."""

@@ -22,11 +22,11 @@ class Run(Replay):
             self.wait(10, tick=10)
             self.print(f"step {step} loss {loss or 1 + 1 / step} {extra}")
 
-    def save(self, name, state="good", **fields):
+    def save(self, name, state="good", age=-0.1, **fields):
         path, version = f"/out/{name}", int(self.now)
         nan = {"nan_tensor": "fc.weight", "nan_in_parameter": True} if state == "ruined" else {}
         self.contents[path] = CheckpointChecked(path=path, version=version, state=state, reason="Read.", **nan | fields)
-        self.observe(CheckpointSeen(path=path, version=version, saved_at=self.now + 0.1))
+        self.observe(CheckpointSeen(path=path, version=version, saved_at=self.now - age))
 
     def work(self):
         while paths := self.tracker.request().check:
@@ -85,6 +85,19 @@ def test_another_format_is_judged_against_the_gradients_first_nan():
     report = run.end()
     assert "a.keras (about step 10, weights not checked, but saved before the first bad sign)" in report.resume_advice
     assert "probably ruined: it was saved after the first bad sign, at step 11" in report.checkpoints[1].reason
+
+
+def test_output_that_comes_in_batches_still_places_a_checkpoint():
+    run = Run()
+    for first in (1, 21):
+        run.wait(1)
+        run.print(
+            "\n".join(f"step {step} loss {'nan' if step >= 33 else 1 / step}" for step in range(first, first + 20))
+        )
+    for name, age in (("a.keras", 0.5), ("b.keras", 0.25)):
+        run.save(name, "unverified", age=age)
+    report = run.end()
+    assert [entry.step for entry in report.checkpoints] == [30, 35] and report.resume_from == "/out/a.keras"
 
 
 def test_a_finite_checkpoint_from_after_a_divergence_is_ruined():

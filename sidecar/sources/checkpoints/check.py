@@ -20,7 +20,7 @@ from sidecar.parsing.checkpoints.weights import is_parameter, split_weights
 from sidecar.sources.checkpoints.layout import StoredCheckpoint, StoredFile
 from sidecar.text import from_system
 
-BLOCK_BYTES = 1 << 19
+BLOCK_BYTES = 1 << 20
 """Small enough to stay in the CPU's cache between the read and the comparison."""
 LET_GO_BYTES = 16 << 20
 """We look this often whether the job has removed the file: on NFS, its folder cannot go until we close it."""

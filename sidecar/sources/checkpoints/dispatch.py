@@ -49,8 +49,9 @@ class CheckpointWorkers:
         the monitor does. A copy goes on by itself, since its original may be gone.
         """
         request, self._tracker.searching = self._tracker.request(), self._source.searching
-        self._source.in_trouble, self._source.mentions = request.in_trouble, self._tracker.mentions
+        self._source.hold_all, self._source.mentions = request.hold, self._tracker.mentions
         self._source.resumed_within = self._tracker.timeline.resumed_within
+        self._source.set_urgent(self._tracker.in_trouble)
         if request.keep and not self._copier:
             task = WorkerTask(
                 checkpoints=self._files_of([request.keep]), keep_in=self._source.keep_in, earlier_copy=self._last_copy
@@ -63,7 +64,7 @@ class CheckpointWorkers:
             task = WorkerTask(
                 checkpoints=self._files_of(request.check[:MAX_CHECKED_AT_ONCE]),
                 sample_only=request.sample_only,
-                drop_cache=not ending and not request.in_trouble,  # else a copy follows, or the user's resume
+                drop_cache=not ending and not request.hold,  # else a copy follows, or the user's resume
             )
             self._checker = _Worker(task, self._pass_on) if task.checkpoints else None
         return bool(self._copier or (self._checker and request.check))

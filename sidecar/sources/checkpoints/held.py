@@ -62,16 +62,16 @@ class HeldFiles:
             held = self._held.get(path)
             return held and replace(held, descriptors=tuple(map(os.dup, held.descriptors)))
 
-    def release_unneeded(self, existing: Collection[str], *, in_trouble: bool) -> list[str]:
+    def release_unneeded(self, existing: Collection[str], *, hold_all: bool) -> list[str]:
         """Returns the removed checkpoints that are now gone for good."""
         now, released = time.monotonic(), []
         newest = sorted((p for p in self._held if p in existing), key=lambda p: -self._held[p].saved_at)[:NEWEST_HELD]
         for path, held in list(self._held.items()):
             if path in existing:
-                if path not in newest and not in_trouble:
+                if path not in newest and not hold_all:
                     self.release(path)
             elif not _has_room(held) or (
-                now - self._removed_at.setdefault(path, now) > HELD_AFTER_REMOVAL_SECONDS and not in_trouble
+                now - self._removed_at.setdefault(path, now) > HELD_AFTER_REMOVAL_SECONDS and not hold_all
             ):
                 self.release(path)
                 released.append(path)

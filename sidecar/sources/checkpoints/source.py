@@ -24,7 +24,7 @@ from sidecar.sources.files.naming import shown, summed_up
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
-INTERVAL, KEEPING_INTERVAL = 1.0, 0.2
+CALM_INTERVAL, URGENT_INTERVAL, KEEPING_INTERVAL = 2.5, 1.0, 0.2
 QUIET_SECONDS = 0.9
 """A checkpoint whose files have not changed for this long is taken to be complete."""
 MAX_FOLLOWED = 1000
@@ -49,11 +49,11 @@ class CheckpointSource(Source):
     def __init__(self, tree: JobTree, *, discover_in: Sequence[Path], since: float, keep_in: str | None) -> None:
         """With no folders to start from, those of the job are taken once it is found."""
         super().__init__()
-        self.interval = KEEPING_INTERVAL if keep_in else INTERVAL
+        self.interval = KEEPING_INTERVAL if keep_in else CALM_INTERVAL
         self.keep_in = keep_in
         self.mentions: Sequence[CheckpointMentioned] = ()
         self.resumed_within = range(0)
-        self.in_trouble = False
+        self.hold_all = False
         self.copies: tuple[str, ...] = ()
         """What we have written ourselves. The monitor sets this and the three above."""
         self._tree, self._since = tree, since
@@ -68,6 +68,14 @@ class CheckpointSource(Source):
     @property
     def searching(self) -> bool:
         return self._places is not None and not self._doubts
+
+    def set_urgent(self, urgent: bool) -> None:
+        """A healthy run is looked at seldom, and one in trouble at once."""
+        if self.keep_in:
+            return
+        if urgent and self.interval != URGENT_INTERVAL:
+            self.wake.set()
+        self.interval = URGENT_INTERVAL if urgent else CALM_INTERVAL
 
     def poll(self) -> Iterator[Observation]:
         return self._look(last=False)
@@ -100,7 +108,7 @@ class CheckpointSource(Source):
         for path in [f.stored.path for f in due if f.stored.path not in found]:
             yield self._forget(path)
         yield from self._settle(last=last)
-        for path in self._held.release_unneeded(self._followed.keys(), in_trouble=self.in_trouble):
+        for path in self._held.release_unneeded(self._followed.keys(), hold_all=self.hold_all):
             yield CheckpointGone(path=path)
         doubts = [f"{shown(path)} is not counted as this job's, because {why}." for path, why in self._doubts.values()]
         yield SourceStatus(source=self.name, up=True, blind_spots=tuple(summed_up("checkpoint_owner_unknown", doubts)))
@@ -141,8 +149,9 @@ class CheckpointSource(Source):
             logger.info("Found the checkpoint %s", path)
         # A file that is overwritten again and again may never be quiet, but is whole when it has its old size.
         is_whole_again = before is not None and before.stored.size == stored.size and len(stored.files) == 1
+        is_quiet = QUIET_SECONDS <= time.time() - stored.saved_at <= 2 * CALM_INTERVAL  # more may be a server's clock
         self._followed.pop(path, None)
-        self._followed[path] = _Followed(stored, time.monotonic(), is_whole_again)
+        self._followed[path] = _Followed(stored, time.monotonic(), is_whole_again or is_quiet)
         if len(self._followed) > MAX_FOLLOWED:
             del self._followed[next(iter(self._followed))]
         if self.keep_in:
