@@ -25,7 +25,7 @@ class NanWeightsDetector(Detector):
     """Opens when the newest checkpoint holds NaN, and resolves when a newer one of its series holds none.
 
     Jobs also save data in which NaN is normal. So the tensor must be named like a parameter, or another checkpoint
-    of the same series must have been free of NaN.
+    of the same series must have been free of NaN. A tensor that was NaN while the loss stayed finite is not in use.
     """
 
     wants = (CheckpointChecked,)
@@ -33,6 +33,7 @@ class NanWeightsDetector(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._had_clean: FIFOCache[str, bool] = FIFOCache(MAX_SERIES)
+        self._unused: FIFOCache[str, bool] = FIFOCache(MAX_SERIES)
 
     def observe(self, observation: Observation) -> None:
         if not isinstance(observation, CheckpointChecked):
@@ -43,12 +44,17 @@ class NanWeightsDetector(Detector):
         series = series_of(checked.path)
         if _is_clean(observation):
             self._had_clean[series] = True
+        elif observation.nan_tensor and checked.is_before(self.job.checkpoints.timeline.last_finite_loss):
+            self._unused[observation.nan_tensor] = True
         newest = self._newest_read(series)
         if newest is None or newest.result is None:
             return
         if _is_clean(newest.result):
             if (incident := self.store.get(KEY)) and series_of(incident.details["checkpoint"]) == series:
                 self.store.resolve(KEY)
+            return
+        if newest.result.nan_tensor in self._unused:
+            self.store.withdraw(KEY)
             return
         holds_weights = newest.result.nan_in_parameter or series in self._had_clean
         is_known = self.job.checkpoints.timeline.earlier_attempt_had_nan or any(map(_is_nan_loss, self.job.incidents))

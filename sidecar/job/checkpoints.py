@@ -278,10 +278,10 @@ class CheckpointTracker:
         paths, loss_seen_at = [], self.timeline.loss_seen_at
         in_doubt = signs.nan or self.keeping or self._disk_full_at < math.inf
         for known in self.oldest_first()[: -MAX_SAMPLED_AT_ONCE - 1 : -1]:
-            if known.result:
+            if known.result and not known.result.nan_tensor:
                 break
             is_blind = loss_seen_at is None or known.seen.saved_at - loss_seen_at > LOSS_VISIBLE_SECONDS
-            if known.seen.settled and not known.gone and (is_blind or in_doubt):
+            if known.seen.settled and not (known.gone or known.result) and (is_blind or in_doubt):
                 paths.append(known.path)
         return tuple(paths)
 

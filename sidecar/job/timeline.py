@@ -49,12 +49,19 @@ class Timeline:
         """Checkpoints from before this are of another trial's model."""
         self.earlier_attempt_had_nan = False
         self.loss_seen_at: float | None = None
+        self._last_finite_loss: tuple[int | None, float | None] = None, None
         self._not_finite: dict[str, tuple[int, Moment]] = {}
         """For the loss and the gradient: the latest position that was not finite, and where that began."""
 
     @property
     def latest(self) -> Moment:
         return self._moment(self._points[-1]) if self._points else Moment()
+
+    @property
+    def last_finite_loss(self) -> Moment:
+        """Exactly 0 does not count, since that is how Hugging Face shows a NaN."""
+        step, seen_at = self._last_finite_loss
+        return Moment(step, time=seen_at - OUTPUT_LAG_SECONDS if self._live and seen_at else None)
 
     @property
     def not_finite_since(self) -> list[Moment]:
@@ -80,6 +87,8 @@ class Timeline:
                 self._first_numbers.append(step.number)
         if (loss := step.losses.get(step.main_loss or "")) is not None:
             self.loss_seen_at = now
+            if loss and math.isfinite(loss) and (step.gained or not step.late):
+                self._last_finite_loss = self._points[-1].step, None if step.late else now
             if self._not_finite or not math.isfinite(loss):
                 self._follow("loss", loss, step)
         if step.grad_norm is not None and (self._not_finite or not math.isfinite(step.grad_norm)):

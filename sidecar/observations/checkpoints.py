@@ -43,7 +43,7 @@ class CheckpointCopied(Observation, frozen=True, kw_only=True):
     """What to give the loader."""
     done: bool = False
     written: str = ""
-    """The file or folder that was made: `copy`, or the folder that holds it and its companions."""
+    """What we made: `copy`, or the folder that holds it and its companions. Empty if another node made it."""
     problem: str = ""
 
 

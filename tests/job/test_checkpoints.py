@@ -2,11 +2,16 @@
 
 import os
 
+from sidecar.incidents.announcer import Announcement
 from sidecar.incidents.store import IncidentStore
 from sidecar.model import Incident, Severity
 from sidecar.observations import JobExit
 from sidecar.observations.checkpoints import CheckpointChecked, CheckpointCopied, CheckpointGone, CheckpointSeen
+from sidecar.render import message
 from sidecar.render.metrics import exposition
+from sidecar.render.page import page
+from sidecar.render.style import Style
+from sidecar.render.verdict import verdict
 from tests.replay import Replay
 
 
@@ -163,6 +168,14 @@ def test_a_nan_in_what_may_be_data_raises_nothing():
     assert run.end().status == "healthy" and run.read
 
 
+def test_a_nan_that_the_job_trains_on_with_raises_nothing():
+    run = Run(keeping=True)
+    for step in (10, 20):
+        run.train(step - 9, step)
+        run.save(f"checkpoint-{step}", "ruined")
+    assert not run.end().incidents and len(run.read) == 2
+
+
 def test_the_loss_takes_over_from_the_weights_once_it_shows_the_nan():
     (run := Run()).save("last.pt", "ruined")
     run.work()
@@ -197,3 +210,11 @@ def test_a_run_that_begins_above_zero_was_resumed():
         for step in steps:
             run.train(step, step)
         assert run.tracker.timeline.resumed_within == expected
+
+
+def test_the_verdict_the_page_and_a_message_each_say_it_once():
+    saving_every_ten(run := Run(), ["good", "ruined"], nan_from=15)
+    report = run.end()
+    news = Announcement("opened", report.root_cause)
+    for text in (verdict(report, Style()), page(report, run.engine.history()), message.body(news, report, 2000)):
+        assert text.count("Resume from /out/checkpoint-10 (step 10, checked)") == 1

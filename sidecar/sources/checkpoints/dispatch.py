@@ -95,7 +95,7 @@ class CheckpointWorkers:
                 logger.info("Copied %s to %s", result.path, result.copy)
                 self._last_copy = result.written
             case CheckpointCopied(problem=""):
-                self._source.copies = (*self._source.copies[-1:], result.copy)
+                self._source.copies = (*self._source.copies[-3:], result.copy)
             case CheckpointCopied():
                 logger.info("Could not copy %s: %s", result.path, result.problem)
         self._deliver(result)

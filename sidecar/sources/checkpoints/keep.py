@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from sidecar.observations.checkpoints import CheckpointCopied
 from sidecar.sources.checkpoints.check import LET_GO_BYTES
@@ -23,35 +26,56 @@ class _Refused(Exception):
 
 
 def keep(checkpoint: StoredCheckpoint, folder: str, earlier: str | None) -> Iterator[CheckpointCopied]:
-    """Tells where the copy will be, and then how it went. `earlier` is our last copy, which this one replaces.
-
-    The files are written under a hidden name, and get their own only once all of them are on the disk.
-    """
-    path, version = checkpoint.path, checkpoint.version
+    """Tells where the copy will be, and then how it went. `earlier` is our last copy, which this one replaces."""
+    status = CheckpointCopied(path=checkpoint.path, version=checkpoint.version, copy=folder)
+    yield status
+    name = os.path.basename(checkpoint.path)
+    is_one_item = checkpoint.path == checkpoint.folder or len(checkpoint.files) == 1
     try:
-        os.makedirs(folder, exist_ok=True)
-        _check_room(checkpoint, folder)
-        is_one_item = checkpoint.path == checkpoint.folder or len(checkpoint.files) == 1
-        name = os.path.basename(path)
-        target = _free_path(folder, name if is_one_item else name.partition(".")[0])
-        copy = target if is_one_item else os.path.join(target, name)
-        yield CheckpointCopied(path=path, version=version, copy=copy)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as draft:
-            item = os.path.join(draft, "copy")
-            is_file = is_one_item and checkpoint.path != checkpoint.folder
-            for file in checkpoint.files:
-                _copy(checkpoint, file, item if is_file else os.path.join(item, file.name))
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            if os.path.lexists(target):
-                raise _Refused(f"something else has been saved as {target}")
-            os.rename(item, target)
+        with _only_copier_in(folder):
+            target = _target_in(folder, name if is_one_item else name.partition(".")[0], checkpoint)
+            yield (status := replace(status, copy=target if is_one_item else os.path.join(target, name)))
+            if is_new := not os.path.lexists(target):
+                _check_room(checkpoint, folder)
+                _copy_whole(checkpoint, folder, target)
     except (_Refused, OSError) as error:
-        problem = error.strerror if isinstance(error, OSError) else str(error)
-        yield CheckpointCopied(path=path, version=version, problem=problem or "the copy failed")
+        yield replace(status, problem=(error.strerror if isinstance(error, OSError) else None) or str(error))
         return
-    yield CheckpointCopied(path=path, version=version, copy=copy, done=True, written=target)
-    if earlier:
+    yield replace(status, done=True, written=target if is_new else "")
+    if earlier and earlier != target:
         _remove(earlier)
+
+
+@contextlib.contextmanager
+def _only_copier_in(folder: str) -> Iterator[None]:
+    """All nodes of a job may be about to copy the same checkpoint. The first does, and the others find its copy."""
+    os.makedirs(folder, exist_ok=True)
+    path = os.path.join(folder, ".partial-lock")
+    with open(path, "a") as lock:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _copy_whole(checkpoint: StoredCheckpoint, folder: str, target: str) -> None:
+    """The files are written under a hidden name, and get their own only once all of them are on the disk."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as draft:
+        item = os.path.join(draft, "copy")
+        for file in checkpoint.files:
+            _copy(checkpoint, file, _path_in(item, checkpoint, file))
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if os.path.lexists(target):
+            raise _Refused(f"something else has been saved as {target}")
+        os.rename(item, target)
+
+
+def _path_in(copy: str, checkpoint: StoredCheckpoint, file: StoredFile) -> str:
+    is_one_file = len(checkpoint.files) == 1 and checkpoint.path != checkpoint.folder
+    return copy if is_one_file else os.path.join(copy, file.name)
 
 
 def _remove(copy: str) -> None:
@@ -73,10 +97,22 @@ def _check_room(checkpoint: StoredCheckpoint, folder: str) -> None:
         raise _Refused(f"{folder} has {size(free)} free, and {size(needed)} are needed{why}")
 
 
-def _free_path(folder: str, name: str) -> str:
-    """Nothing is overwritten. The name is kept, since some loaders read the step from it."""
+def _target_in(folder: str, name: str, checkpoint: StoredCheckpoint) -> str:
+    """A free path, or one that has this very checkpoint. The name is kept, since some loaders read the step from it."""
     places = itertools.chain([folder], (os.path.join(folder, str(number)) for number in itertools.count(2)))
-    return next(path for place in places if not os.path.lexists(path := os.path.join(place, name)))
+    paths = (os.path.join(place, name) for place in places)
+    return next(path for path in paths if not os.path.lexists(path) or _is_copy(path, checkpoint))
+
+
+def _is_copy(path: str, checkpoint: StoredCheckpoint) -> bool:
+    try:
+        statuses = [(file, os.stat(_path_in(path, checkpoint, file))) for file in checkpoint.files]
+    except OSError:
+        return False
+    return all(
+        (status.st_size, status.st_mtime_ns) == (file.size, file.modified_ns) and status.st_ino != file.inode
+        for file, status in statuses
+    )
 
 
 def _copy(checkpoint: StoredCheckpoint, file: StoredFile, target: str) -> None:

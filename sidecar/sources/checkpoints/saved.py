@@ -14,7 +14,7 @@ from sidecar.parsing.checkpoints import names
 from sidecar.sources.checkpoints import layout
 from sidecar.sources.checkpoints.check import check
 from sidecar.sources.checkpoints.layout import StoredCheckpoint
-from sidecar.sources.files.naming import is_foreign_folder
+from sidecar.sources.files.naming import is_foreign_folder, natural_order
 
 MAX_ENTRIES = 500_000
 _OWN_NAME = re.compile(r"last|best|checkpoint|ckpt", re.IGNORECASE)
@@ -70,7 +70,7 @@ def checkpoints_under(top: str, wanted: Callable[[str], bool]) -> tuple[list[Sto
             if path not in visited:
                 visited.add(path)
                 waiting.append(path)
-    ordered = sorted(found.values(), key=lambda stored: _natural(stored.path))
+    ordered = sorted(found.values(), key=lambda stored: natural_order(stored.path))
     return _with_expected_files(ordered), [*unsearched, *waiting]
 
 
@@ -101,7 +101,3 @@ def _listing(folder: str) -> tuple[list[str], list[str]]:
             elif not is_foreign_folder(entry.path):
                 folders.append(os.path.realpath(entry.path))
     return files, folders
-
-
-def _natural(path: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path)]

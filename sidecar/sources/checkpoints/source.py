@@ -154,7 +154,7 @@ class CheckpointSource(Source):
         self._followed[path] = _Followed(stored, time.monotonic(), is_whole_again or is_quiet)
         if len(self._followed) > MAX_FOLLOWED:
             del self._followed[next(iter(self._followed))]
-        if self.keep_in:
+        if self.keep_in and (path in self._held or not self.hold_all):
             self._held.hold(stored)
         yield _seen(self._followed[path])
 

@@ -42,6 +42,11 @@ def generation(path: str) -> tuple[int, int, str]:
     return (0, -int(rotated["age"] or 0), rotated["date"] or "") if rotated else (1, 0, "")
 
 
+def natural_order(path: str) -> list[str]:
+    """`version_9` before `version_10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
+
+
 def has_log_name(path: str) -> bool:
     name = os.path.basename(unrotated(path))
     return bool(_LOG_NAME.fullmatch(name)) and not _NOT_A_LOG.fullmatch(name)

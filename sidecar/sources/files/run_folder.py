@@ -12,6 +12,7 @@ from sidecar.sources.files.naming import (
     has_log_name,
     is_foreign_folder,
     is_wandb_extra,
+    natural_order,
     unrotated,
 )
 
@@ -64,7 +65,7 @@ def _list(folder: str) -> tuple[list[str], list[str], int]:
                     files.append(entry.path)
             if count >= MAX_ENTRIES_PER_FOLDER:
                 break
-    return sorted(files, key=_natural), sorted(folders, key=_natural), count
+    return sorted(files, key=natural_order), sorted(folders, key=natural_order), count
 
 
 def _is_wanted(entry: os.DirEntry[str]) -> bool:
@@ -87,9 +88,4 @@ def _without_older_states(files: list[str]) -> list[str]:
 def _reading_order(path: str) -> tuple[bool, list[str], tuple[int, int, str]]:
     """Metrics first: how the logs end is how the run ended."""
     base = unrotated(path)
-    return not has_metrics_name(base), _natural(base), generation(path)
-
-
-def _natural(path: str) -> list[str]:
-    """`version_9` before `version_10`."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
+    return not has_metrics_name(base), natural_order(base), generation(path)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from sidecar.sources.checkpoints.held import HeldFiles
@@ -10,7 +11,7 @@ from tests.checkpoints import NAN, save
 
 def test_a_copy_overwrites_nothing_and_replaces_our_earlier_one(tmp_path):
     original, safe = save(tmp_path / "out/last.pt"), tmp_path / "safe"
-    theirs, earlier = save(safe / "last.pt", 2.0).read_bytes(), save(safe / "first.pt")
+    theirs, earlier = save(safe / "last.pt", count=7).read_bytes(), save(safe / "first.pt")
     before = original.stat()
     *_, result = keep(single_file(str(original)), str(safe), str(earlier))
     assert result.done and result.copy == str(safe / "2/last.pt")
@@ -24,14 +25,22 @@ def test_nothing_is_left_of_a_copy_whose_original_was_overwritten(tmp_path):
     copying = keep(single_file(str(original)), str(tmp_path / "safe"), str(earlier))
     next(copying)
     save(original, NAN, count=101)
-    assert [result.problem for result in copying] == ["the job overwrote or removed it first"]
+    assert list(copying)[-1].problem == "the job overwrote or removed it first"
     assert os.listdir(tmp_path / "safe") == ["first.pt"]
+
+
+def test_the_nodes_of_a_job_share_one_copy(tmp_path):
+    stored = single_file(str(save(tmp_path / "last.pt")))
+    with ThreadPoolExecutor() as nodes:
+        results = list(nodes.map(lambda _: list(keep(stored, str(tmp_path / "safe"), None))[-1], range(4)))
+    assert {(result.done, result.copy) for result in results} == {(True, str(tmp_path / "safe/last.pt"))}
+    assert os.listdir(tmp_path / "safe") == ["last.pt"] and sum(bool(result.written) for result in results) == 1
 
 
 def test_room_is_left_for_the_jobs_next_checkpoints(tmp_path, monkeypatch):
     stored = single_file(str(save(tmp_path / "last.pt")))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * stored.size))
-    (result,) = keep(stored, str(tmp_path / "safe"), None)
+    *_, result = keep(stored, str(tmp_path / "safe"), None)
     assert "the job's next two checkpoints" in result.problem and not os.listdir(tmp_path / "safe")
 
 
