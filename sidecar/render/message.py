@@ -73,7 +73,7 @@ def evidence_lines(incident: Incident) -> list[str]:
 def _run_line(report: Report, step: int | None, rank: int | None) -> str:
     facts = {"Run:": report.run, "host": report.host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
     if facts.get("job_id") in (report.run, report.run_id):
-        del facts["job_id"]
+        facts.pop("job_id", None)
     return inert(", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, "")))
 
 
