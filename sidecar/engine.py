@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.registry import RunDetectors
 from sidecar.guard import Guard
-from sidecar.history import HistoryRecorder
+from sidecar.history.recorder import HistoryRecorder
 from sidecar.incidents import causes
 from sidecar.incidents.redact import Redactor
 from sidecar.incidents.resume import with_checkpoints, without_resume_advice
@@ -151,7 +151,7 @@ class Engine:
         self._own_blind_spots.append(spot)
 
     def history(self) -> History:
-        return self._history.history() if self._history else History()
+        return self._history.history(self.job.now - self.job.started_at) if self._history else History()
 
     def snapshot(self) -> Snapshot:
         job, resources, report = self.job, self.job.resources, self._report()
@@ -250,7 +250,7 @@ class Engine:
             if step is None:
                 return
             if self._history:
-                self._history.add_step(step, self.job.steps_total, self.job.progress)
+                self.guard.call("TrainingCurves", self._history.training.add, step, self.job)
             observation = step
         else:
             self.job.note(observation)

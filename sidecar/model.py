@@ -121,6 +121,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     first_seen: datetime | None = None
     resolved_at: datetime | None = None
     step: int | None = None
+    steps_trained: int | None = None
+    """For a fault of a curve: its attempt's steps up to where it began, counted through all epochs."""
     rank: int | None = None
     attempt: int | None = None
     retryable: bool | None = None
@@ -262,7 +264,7 @@ Curve = list[tuple[float, Number]]
 
 
 class Mark(Struct, frozen=True):
-    """Where an incident fell on the curves, and the log around it."""
+    """Where an incident began on the curves, and the log around it."""
 
     position: float
     seconds: float
@@ -270,9 +272,23 @@ class Mark(Struct, frozen=True):
     log: tuple[str, ...] = ()
 
 
+class AttemptSpan(Struct, frozen=True):
+    """Where an attempt lies on the curves."""
+
+    start: float
+    end: float
+    offset: float
+    """Added to the attempt's own count of steps, it gives the position."""
+    seconds: float
+    """When its first step came."""
+    last_loss: Number | None = None
+    losses: Curve = []
+    """For the latest trials: the main loss, against the trial's own steps."""
+
+
 class History(Struct, frozen=True, kw_only=True):
     losses: dict[str, Curve] = {}
-    """Against the training steps so far, like the next three."""
+    """Against the position, like the next three: the training steps of the whole run so far."""
     validation_losses: dict[str, Curve] = {}
     grad_norm: Curve = []
     learning_rate: Curve = []
@@ -280,3 +296,11 @@ class History(Struct, frozen=True, kw_only=True):
     """Against seconds since the start. A name is a measure, then for a GPU a colon and its index."""
     marks: dict[int, Mark] = {}
     """By incident id."""
+    attempts: dict[int, AttemptSpan] = {}
+    """By attempt number."""
+    positions_by_time: Curve = []
+    """Against seconds since the start. Empty for a saved log."""
+    seconds: float = 0.0
+    """How long the run had been watched."""
+    steps_left: int | None = None
+    """To the end of the last epoch, for a job whose progress has no total of steps for the whole run."""

@@ -1,6 +1,10 @@
 import math
 
-from sidecar.history import CONTEXT_LINES, MAX_BUCKETS, MAX_LOSS_CURVES, ThinnedCurve
+import pytest
+
+from sidecar.history.recorder import CONTEXT_LINES
+from sidecar.history.thinning import MAX_BUCKETS, ThinnedCurve
+from sidecar.history.training import MAX_LOSS_CURVES, MAX_TRIAL_CURVES
 from tests.replay import Replay
 
 
@@ -49,3 +53,55 @@ def test_the_log_is_kept_on_both_sides_of_an_incident():
     assert mark.position == 50
     steps = range(49 - CONTEXT_LINES, 50 + CONTEXT_LINES)  # the evidence begins with the last finite loss
     assert mark.log == tuple(f"step {step} loss {'nan' if step >= 50 else 0.5}" for step in steps)
+
+
+def test_a_mark_stands_where_the_incident_began_even_epochs_before_it_was_noticed():
+    replay = Replay()
+    for count in range(60):
+        replay.wait(10, tick=10)
+        norm = "nan" if count >= 23 else 1.5
+        replay.print(f"epoch {count // 3 + 1} step {count % 3 + 1}/3 loss {1 + 1 / (count + 1)} grad_norm {norm}")
+        if count == 26:
+            assert not replay.report.incidents
+    mark = replay.engine.history().marks[replay.report.root_cause.id]
+    assert (mark.position, mark.seconds) == (24, 240)
+
+
+def test_a_stall_is_marked_at_the_last_step_and_a_slowdown_at_the_first_slow_ones():
+    replay = Replay()
+    for step in range(1, 501):
+        replay.wait(1 if step <= 400 else 5)
+        replay.print(f"step {step} loss 0.5")
+    replay.wait(3600, tick=10)
+    marks = {incident.kind: replay.engine.history().marks[incident.id] for incident in replay.report.incidents}
+    assert (marks["hang"].position, marks["hang"].seconds) == (500, 900)
+    assert marks["slowdown"].position == pytest.approx(400, abs=5)
+
+
+def test_an_incident_of_a_later_trial_is_marked_within_that_trial():
+    replay = Replay()
+    for trial in range(MAX_TRIAL_CURVES + 2):
+        for step in range(1, 21):
+            replay.print(f"trial {trial} step {step} loss {'nan' if trial == 2 and step >= 8 else 2 / step}")
+    history = replay.engine.history()
+    assert [mark.position for mark in history.marks.values()] == [48]
+    assert (history.attempts[3].start, history.attempts[3].end, history.attempts[3].offset) == (41, 60, 40)
+    assert [bool(span.losses) for span in history.attempts.values()] == [False] * 2 + [True] * MAX_TRIAL_CURVES
+    assert history.attempts[4].losses[0] == (1, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("Epoch {epoch}/10 step {step}/4 loss {loss}", 30),
+        ("Epoch {from_zero}/10 step {step}/4 loss {loss}", 30),
+        ("Epoch {count}/40 loss {loss}", 30),
+        ("Epoch {epoch}/10 step {count}/40 loss {loss}", None),
+    ],
+)
+def test_the_steps_that_are_left_are_counted_through_the_epochs(line, left):
+    replay = Replay()
+    for done in range(10):
+        place = {"epoch": done // 4 + 1, "from_zero": done // 4, "step": done % 4 + 1, "count": done + 1}
+        replay.print(line.format(**place, loss=1 + 1 / (done + 1)))
+    assert replay.engine.history().steps_left == left

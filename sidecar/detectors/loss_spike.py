@@ -221,6 +221,7 @@ class LossSpikeDetector(Detector):
                 "around this step, lower the learning rate or clip gradients, and keep a checkpoint from before it."
             ),
             step=leap.first.number,
+            steps_trained=leap.first.position,
             rank=leap.peak.origin.rank,
             details={"name": series.name, "before": before, "peak": peak},
             evidence=(leap.before.evidence, leap.peak.evidence),

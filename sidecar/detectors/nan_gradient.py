@@ -199,6 +199,7 @@ class NanGradientDetector(Detector):
             advice=ADVICE,
             count=1 if streak.reported else streak.length,
             step=streak.first.number,
+            steps_trained=streak.first.position,
             rank=streak.first.origin.rank,
             details=details,
             evidence=tuple(shown),

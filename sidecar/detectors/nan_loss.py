@@ -202,6 +202,7 @@ class NanLossDetector(Detector):
             reason=reason,
             advice=_advice(culprits, from_start=from_start, exploded=exploded),
             step=step.number,
+            steps_trained=step.position,
             rank=step.origin.rank,
             details={
                 "name": name,

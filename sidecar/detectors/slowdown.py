@@ -180,7 +180,12 @@ class SlowdownDetector(Detector):
             advice=advice,
             step=self.job.progress.step,
             rank=ranks.pop() if loader and len(ranks) == 1 else None,
-            details={"step_seconds": round(now, 4), "usual_step_seconds": round(usual, 4), "loader_bound": loader},
+            details={
+                "step_seconds": round(now, 4),
+                "usual_step_seconds": round(usual, 4),
+                "slow_seconds": round(lasted),
+                "loader_bound": loader,
+            },
             evidence=_loader_lines(waiting) if loader else (),
         )
         self.store.reword(KEY, incident)

@@ -93,6 +93,7 @@ class IncidentStore:
             key=key,
             attempt=attempt,
             step=known.step if known else incident.step,
+            steps_trained=known.steps_trained if known else incident.steps_trained,
             first_seen=known.first_seen if known else table.timestamp(),
             resolved_at=resolved_at,
             retryable=incident.kind in RETRYABLE_KINDS if incident.retryable is None else incident.retryable,

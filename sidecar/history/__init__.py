@@ -1,0 +1,1 @@
+"""What the run looked like on the way, for the page."""
