@@ -60,6 +60,8 @@ class Finding(Observation, frozen=True, kw_only=True):
     summary: str
     reason: str = ""
     advice: str = ""
+    has_advice_for_case: bool = False
+    """True if an advice entry has replaced the rule's own `advice`."""
     advice_by_stage: dict[Stage, str] = field(default_factory=dict)
     """Templates that replace `advice` if training stood there."""
     fields: dict[str, str] | None = None
@@ -85,6 +87,13 @@ class Elaboration(Observation, frozen=True, kw_only=True):
     """Later lines told more about a finding: its faulting frame, or the exception inside it."""
 
     finding: Finding
+
+
+class LastError(Observation, frozen=True, kw_only=True):
+    """The line below "Last error:", on which NCCL says what lay behind its general error."""
+
+    text: str
+    evidence: Evidence
 
 
 class FailedRank(Observation, frozen=True, kw_only=True):

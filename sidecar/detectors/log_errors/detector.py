@@ -19,7 +19,7 @@ from sidecar.job.lifecycle import STOP_SIGNALS, Lifecycle, Work
 from sidecar.job.steps import Step
 from sidecar.model import Kind, Role
 from sidecar.observations import LogEnd, Observation, SignalSeen
-from sidecar.observations.errors import Elaboration, FailedRank, Finding, Milestone, Stage
+from sidecar.observations.errors import Elaboration, FailedRank, Finding, LastError, Milestone, Stage
 
 MAX_HELD = 64
 MAX_PENDING = 30
@@ -58,7 +58,7 @@ class LogErrorDetector(Detector):
     clean exit resolve a pending error. A fatal message, a stall, or the end of the job or its log make it critical.
     """
 
-    wants = (Finding, Elaboration, FailedRank, Milestone, Step, LogEnd, SignalSeen)
+    wants = (Finding, Elaboration, FailedRank, LastError, Milestone, Step, LogEnd, SignalSeen)
     per_attempt = True
 
     def __init__(self, context: Context) -> None:
@@ -86,6 +86,8 @@ class LogErrorDetector(Detector):
             case FailedRank():
                 self._judge_held()
                 self._give_rank(observation.source, observation.rank, is_global=True)
+            case LastError():
+                self._take_last_error(observation)
             case Milestone():
                 self._take_milestone(observation)
             case SignalSeen(number=number) if number in STOP_SIGNALS and self.job.lifecycle.stop_signal:
@@ -169,6 +171,13 @@ class LogErrorDetector(Detector):
             self._held[traceback] = held._replace(finding=finding)
         if (error := self._errors.get(key_of(finding))) and error.elaborate(finding):
             self._update_incident(error)
+
+    def _take_last_error(self, last_error: LastError) -> None:
+        for error in self._pending.values():
+            same_log = error.main.source == last_error.evidence.source
+            if error.kind is Kind.COLLECTIVE_FAILURE and same_log and not error.last_error:
+                error.last_error = last_error
+                self._update_incident(error)
 
     def _take_progress(self, step: Step, gained: int) -> None:
         self._judge_held()

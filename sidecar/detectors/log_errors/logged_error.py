@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from sidecar.detectors.log_errors.missing_ranks import CollectiveWait
 from sidecar.incidents.causes import EarlierError
 from sidecar.job.steps import Step
-from sidecar.model import LOG_KEY_PREFIX, Evidence, Incident, Kind, Severity
-from sidecar.observations.errors import VAGUE, Finding, Milestone, Stage
+from sidecar.model import LOG_KEY_PREFIX, Evidence, Incident, Kind, Role, Severity
+from sidecar.observations.errors import VAGUE, Finding, LastError, Milestone, Stage
 from sidecar.parsing.errors.finding import finding_from_incident, word_finding
 from sidecar.rules.patterns import GIVEN_FIELDS
 
@@ -68,6 +68,7 @@ class LoggedError:
         self._with_own_frame: Finding | None = None
         """The first message whose traceback reaches the user's code. The main message may have no traceback."""
         self._wait = CollectiveWait()
+        self.last_error: LastError | None = None
         self._counts: Counter[str] = Counter()
         self._flood_count = 0
         self._supporting: dict[tuple[str, str], Evidence] = {}
@@ -155,6 +156,9 @@ class LoggedError:
         main = self.main
         if (main.source, main.traceback_id) != (finding.source, finding.traceback_id):
             return False
+        if finding.rule != main.rule:  # a vaguer message of the same traceback, of which only the frame is news
+            self._with_own_frame = self._with_own_frame or (finding if finding.frame_is_own else None)
+            return True
         self.main = replace(finding, role=main.role, fatality=main.fatality, traceback_origin=main.traceback_origin)
         return True
 
@@ -180,7 +184,7 @@ class LoggedError:
         self.main, self._rank = finding, finding.rank
         self.critical, self.handled, self.outcome = False, True, ""
         self._supporting.clear()
-        self._with_own_frame, self._wait = None, CollectiveWait()
+        self._with_own_frame, self._wait, self.last_error = None, CollectiveWait(), None
         return True
 
     def survived_with(self, step: Step, gained: int) -> bool:
@@ -218,7 +222,11 @@ class LoggedError:
         return None
 
     def incident(self) -> Incident:
-        worded = word_finding(self._main_with_own_frame(), self._stage)
+        main = self._main_with_own_frame()
+        if self.last_error and main.role is not Role.CAUSE:  # a cause is that very line, or says more
+            inner, evidence = (*main.inner_exceptions, self.last_error.text), (*main.evidence, self.last_error.evidence)
+            main = replace(main, inner_exceptions=inner, evidence=evidence)
+        worded = word_finding(main, self._stage)
         only_triggered = self.kind is Kind.DEVICE_ASSERT and self.main.specificity == VAGUE
         supporting = (line for line in self._supporting.values() if line not in worded.evidence)
         incident = replace(

@@ -13,6 +13,7 @@ NODE_RANKS = 8
 WAITERS_PER_MISSING_RANK = 3
 """With fewer, the launcher has probably ended the other ranks before they could report."""
 MAX_RANGES_SHOWN = 4
+MAX_WAITERS_NAMED = 64
 
 
 class CollectiveWait:
@@ -55,12 +56,16 @@ class CollectiveWait:
             incident = replace(incident, evidence=tuple(dict.fromkeys((*incident.evidence, line))))
             return _blaming(incident, behind, "never joined it", reason)
         if silent := self._silent():
-            reason = f"{_named(sorted(self._waiters)).capitalize()} reported the timeout, and so had been waiting."
+            reason = f"{self._waiters_in_words()} reported the timeout, and so had been waiting."
             return _blaming(incident, silent, "reported no timeout, and so probably never joined it", reason)
         if not self._waiters:
             return replace(incident, rank=None)
-        waiters = _named(sorted(self._waiters)).capitalize()
-        return replace(incident, rank=None, summary=f"{incident.summary} {waiters} waited in vain.")
+        return replace(incident, rank=None, summary=f"{incident.summary} {self._waiters_in_words()} waited for others.")
+
+    def _waiters_in_words(self) -> str:
+        if len(self._waiters) > MAX_WAITERS_NAMED:
+            return f"{len(self._waiters):,} ranks"
+        return _named(sorted(self._waiters)).capitalize()
 
     def _behind(self) -> list[int]:
         return sorted(

@@ -83,17 +83,17 @@ class Chooser:
     def advised(self, finding: Finding, line: LogLine, frames: Sequence[str] = ()) -> Finding:
         """The finding with the first advice that fits, for each stage of training, which is not known here."""
         by_stage: dict[Stage, str] = {}
-        advice, fields = finding.advice, dict(finding.fields or {})
+        fields = dict(finding.fields or {})
         for entry in self._advice:
             if not self._may_advise(entry, finding) or (spans := match(entry, line.text, frames)) is None:
                 continue
             groups = {name: line.masked_part(*span).strip() for name, span in spans.items() if name not in GIVEN_FIELDS}
             fields = groups | fields
             if entry.when is None:
-                advice = entry.advice
+                finding = replace(finding, advice=entry.advice, has_advice_for_case=True)
                 break
             by_stage.setdefault(entry.when, entry.advice)
-        return replace(finding, advice=advice, advice_by_stage=by_stage, fields=fields)
+        return replace(finding, advice_by_stage=by_stage, fields=fields)
 
     def _may_advise(self, entry: AdviceRule, finding: Finding) -> bool:
         """Built-in advice for a whole kind spares a user's rules, warnings, and the rules for particular exceptions."""

@@ -34,7 +34,6 @@ _NOT_DETAILS = frozenset({*GIVEN_FIELDS, "rank"}) - {"site"}
 _BUILD_FOLDERS = re.compile(r"(?<![\w/\\.:])(?:[A-Z]:)?(?:[\w.+-]*[/\\])+(?=[\w.+-]+\.(?:cuh?|cc|cpp|h|hpp|c)[\":,])")
 _NOT_THE_USERS_DOING = (Kind.TERMINATED, Kind.COLLECTIVE_FAILURE)
 """For these kinds, a library's frame tells nothing."""
-_TAGS = re.compile(r"^(?: *\d+: |\[\w+\]:|\([^()]* pid=[^()]*\) )+")
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/\\]\S*""")
 # What a process raises when the one at the other end of a pipe, queue or socket has gone.
 _LOST_PARTNER = re.compile(r"(?:BrokenPipe|Connection(?:Reset|Refused|Aborted)|EOF|Timeout)Error$|Empty$|socket\.")
@@ -177,18 +176,6 @@ def with_inner(finding: Finding, raised: Raised, evidence: Evidence) -> Finding:
         frame=None,
         frame_evidence=None,
         frame_is_own=False,
-    )
-
-
-def with_reason(finding: Finding, line: LogLine) -> Finding:
-    """The finding, with the line on which NCCL says what lay behind its general error."""
-    reason = _TAGS.sub("", line.evidence.text).strip()
-    if not reason or reason.startswith("Exception raised from"):  # NCCL had nothing to add
-        return finding
-    return replace(
-        finding,
-        inner_exceptions=(*finding.inner_exceptions, reason),
-        evidence=(*finding.evidence, line.stripped_evidence),
     )
 
 

@@ -8,21 +8,24 @@ from msgspec.structs import replace
 
 from sidecar.model import Kind, Role
 from sidecar.observations import Ignored, Observation
-from sidecar.observations.errors import VAGUE, Elaboration, FailedRank, Finding
+from sidecar.observations.errors import VAGUE, Elaboration, FailedRank, Finding, LastError
 from sidecar.parsing.errors import tracebacks
 from sidecar.parsing.errors.choice import Choice, Chooser
 from sidecar.parsing.errors.crashes import NATIVE_HEADER, CrashTrace
-from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner, with_reason
+from sidecar.parsing.errors.finding import from_exception, with_frame, with_inner
 from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.tracebacks import Part, Raised, Traceback
 from sidecar.rules.schema import Rule
 
 MAX_OPEN_TRACEBACKS = 64
 MAX_IDLE_LINES = 200
+HINT_LINES = 2
+"""A hint this far below an exception is still taken as part of its message."""
 
 STRUCTURE = "|".join(
     [
         r'Traceback \(most recent|  File "|Error: |Exception: | \(local_rank: |Root Cause \(first observed',
+        "Last error:",
         tracebacks.IGNORED,
         tracebacks.OTHER_THREAD,
     ]
@@ -32,7 +35,7 @@ STRUCTURE = "|".join(
 _OPENING = re.compile(f'(?P<ignored>{tracebacks.IGNORED})|(?P<thread>{tracebacks.OTHER_THREAD})|File "')
 _FAILURE_TABLE_ROW = re.compile(r"\brank +: ([0-9]{1,6}) \(local_rank: ")
 _FIRST_FAILURE = "Root Cause (first observed failure)"
-_REASON_FOLLOWS = "Last error:"
+_TAGS = re.compile(r"^(?: *\d+: |\[\w+\]:|\([^()]* pid=[^()]*\) )+")
 _FILLER = re.compile(r"Detected at|Node: |root error|Call Stacks|Message Summary|Traceback|terminated with|^\W*$")
 _CRASHES = (Kind.SEGFAULT, Kind.NATIVE_ABORT)
 _ENDINGS = (*_CRASHES, Kind.TERMINATED)
@@ -57,11 +60,12 @@ class MessageReader:
         self._listed_rank: int | None = None
         """The rank of the entry being read in torchrun's table of failures."""
         self._lists_first_failure = False
+        self._last_error_follows = False
 
     @property
     def following(self) -> bool:
         """Whether the next line is wanted, whatever it holds."""
-        return bool(self._tracebacks or self._crash)
+        return bool(self._tracebacks or self._crash or self._last_error_follows)
 
     @property
     def between_errors(self) -> bool:
@@ -79,6 +83,9 @@ class MessageReader:
             found += self._crash.elaborations()
         else:
             found += self._line(line, rules)
+        if self._last_error_follows:
+            found += _last_error(line)
+        self._last_error_follows = line.text.rstrip().endswith("Last error:")
         if self._crash and self._crash.over:
             self._crash = None
         for rank, (traceback, last) in list(self._tracebacks.items()):
@@ -207,11 +214,7 @@ class MessageReader:
         finding = choice.finding
         if not (finding or choice.benign) and lead.kind is Kind.EXCEPTION:
             finding = self._chooser.for_exception(line).finding
-        gives_reason, traceback.reason_follows = traceback.reason_follows, line.text.rstrip().endswith(_REASON_FOLLOWS)
-        if gives_reason and (not finding or finding.priority >= lead.priority):
-            traceback.finding = with_reason(lead, line)
-            yield Elaboration(finding=traceback.finding)
-        elif finding:
+        if finding:
             finding = self._chooser.advised(finding, line, traceback.stack)
             if raised and _is_plain(lead) and _wraps(finding):
                 finding = with_inner(finding, raised, lead.evidence[0])
@@ -221,8 +224,14 @@ class MessageReader:
         elif raised and _is_plain(lead) and raised.message.endswith(":") and not _FILLER.search(line.text):
             traceback.raised = Raised(raised.type, f"{raised.message} {line.evidence.text.strip().rstrip(':')}")
             fuller = from_exception(traceback.raised, line)
-            fuller = replace(lead, summary=fuller.summary, fields=fuller.fields, evidence=fuller.evidence)
-            yield Elaboration(finding=with_frame(fuller, traceback.frame))
+            fields = (lead.fields or {}) | (fuller.fields or {})
+            traceback.finding = with_frame(replace(lead, fields=fields, evidence=fuller.evidence), traceback.frame)
+            yield Elaboration(finding=traceback.finding)
+        elif _is_plain(lead) and traceback.message_lines <= HINT_LINES and not lead.has_advice_for_case:
+            advised = self._chooser.advised(lead, line)
+            if advised.has_advice_for_case:
+                traceback.finding = advised
+                yield Elaboration(finding=advised)
         if choice.milestone:
             yield choice.milestone
 
@@ -252,6 +261,12 @@ class MessageReader:
         if not lead or supersedes or _wraps(finding):
             traceback.finding = finding
         yield finding
+
+
+def _last_error(line: LogLine) -> Iterator[LastError]:
+    text = _TAGS.sub("", line.evidence.text).strip()
+    if text and not text.startswith("Exception raised from"):  # which follows at once if NCCL has nothing to add
+        yield LastError(text=text, evidence=line.stripped_evidence)
 
 
 def _is_plain(finding: Finding) -> bool:

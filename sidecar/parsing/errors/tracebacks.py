@@ -87,8 +87,8 @@ class Traceback:
         self.handled = False
         self.spawned_rank: int | None = None
         """The rank whose traceback `torch.multiprocessing.spawn` repeats."""
-        self.reason_follows = False
-        """The last line was NCCL's "Last error:"."""
+        self.message_lines = 0
+        """How many lines have followed the latest exception."""
         self._own_frame_before: PrintedFrame | None = None
         self.finding: Finding | None = None
         """The finding that says the most about this chain so far."""
@@ -190,7 +190,7 @@ class Traceback:
         if not found:
             self._lines_left -= 1 if self._has_header else MAX_STRAY_LINES // 2
             return Part.STRAY
-        self.raised = _raised(found, log_line)
+        self.raised, self.message_lines = _raised(found, log_line), 0
         self._in_stack, self._lines_left = False, MAX_MESSAGE_LINES
         self._margin = min(self._margin, found.start())
         self.follow_link(line)
@@ -198,6 +198,7 @@ class Traceback:
 
     def _message_line(self, line: str) -> Part:
         self._lines_left -= 1
+        self.message_lines += 1
         if not self.follow_link(line) and not self._linked and _NEW_RECORD.search(line[self._margin :]):
             self._lines_left = 0
             return Part.STRAY
