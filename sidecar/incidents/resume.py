@@ -15,6 +15,7 @@ MAX_NAMED = 3
 _GENERAL_ADVICE = re.compile(
     r"Checkpoints from here on are probably ruined: resume from an earlier one\. ?"
     r"|Resume from (?:the last checkpoint|a checkpoint before it)\. ?"
+    r"|,? and resume from (?:an earlier|the last) checkpoint(?=\.)"
 )
 _GENERAL_CLAUSE = re.compile(r"Resume from a checkpoint from before (?:this|the rise),")
 
