@@ -12,6 +12,7 @@ FRAME_OVERHEAD_BYTES = 128
 BATCH_BYTES = 64 * 1024
 MAX_EVENTS_KEPT_FROM_A_GAP = 256
 
+_PROBE_BYTES = 256
 _OUTPUT = (Message.STDOUT, Message.STDERR, Message.MERGED)
 _Frame = tuple[Message, bytes | bytearray]
 
@@ -20,6 +21,21 @@ class _Compressed(bytes):
     """A payload that is expanded again when its turn comes."""
 
     full_length: int
+    repeats: bool
+    """The payload was these bytes over and over. That is the fastest kind of flood, and too fast for zlib."""
+
+    @classmethod
+    def of(cls, payload: bytes | bytearray) -> "_Compressed":
+        period = payload.find(payload[:_PROBE_BYTES], 1)
+        repeats = 0 < period <= len(payload) // 2 and payload.startswith(payload[period:])
+        stored = cls(payload[:period] if repeats else zlib.compress(payload, 1))
+        stored.full_length, stored.repeats = len(payload), repeats
+        return stored
+
+    def expanded(self) -> bytes:
+        if self.repeats:
+            return (self * (self.full_length // len(self) + 1))[: self.full_length]
+        return zlib.decompress(self)
 
 
 class Backlog:
@@ -62,8 +78,7 @@ class Backlog:
         if self._saved < MAX_BYTES_SAVED:
             for from_end, (message, payload) in enumerate(reversed(self._frames), 1):
                 if message in _OUTPUT and not isinstance(payload, _Compressed):
-                    smaller = _Compressed(zlib.compress(payload, 1))
-                    smaller.full_length = len(payload)
+                    smaller = _Compressed.of(payload)
                     self._frames[-from_end] = message, smaller
                     self.size -= len(payload) - len(smaller)
                     self._saved += len(payload) - len(smaller)
@@ -89,7 +104,7 @@ class Backlog:
         encoded, size = [], 0
         while self._frames and size < BATCH_BYTES:
             message, stored = self._pop()
-            self._taken.append((message, zlib.decompress(stored) if isinstance(stored, _Compressed) else stored))
+            self._taken.append((message, stored.expanded() if isinstance(stored, _Compressed) else stored))
             encoded.append(frame(*self._taken[-1]))
             size += len(encoded[-1])
         self._taken_bytes += size

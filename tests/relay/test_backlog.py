@@ -57,3 +57,12 @@ def test_small_writes_to_one_stream_become_one_frame():
     for stream, data in [(Message.STDOUT, b"a"), (Message.STDOUT, b"b"), (Message.STDERR, b"c")]:
         queue.add(stream, data)
     assert FrameReader().feed(queue.take(SOCKET)) == [(Message.STDOUT, b"ab"), (Message.STDERR, b"c")]
+
+
+@given(st.binary(min_size=1, max_size=300), st.integers(1, 70_000), st.binary(max_size=3))
+def test_a_flood_that_repeats_itself_comes_back_whole_even_with_something_new_at_its_end(line, length, end):
+    payload = (line * (length // len(line) + 1))[:length] + end
+    queue = Backlog()
+    queue.add(Message.STDOUT, payload)
+    queue.compress_one()
+    assert queue.take(0).endswith(payload)
