@@ -63,3 +63,13 @@ def test_a_timeout_takes_no_frame_from_another_ranks_traceback():
     log = 'Traceback (most recent call last):\n  File "net.py", line 21, in forward\nKeyError: 1\n' + timeouts([1])
     frames = {incident.kind: incident.details.get("frame") for incident in scan(log).incidents}
     assert frames == {"exception": "net.py:21 in forward", "collective_failure": None}
+
+
+def test_no_gap_is_blamed_where_ray_has_left_out_repeated_lines():
+    log = timeouts([0, 1]) + timeouts([3]).replace("\n", " [repeated 5x across cluster]\n")
+    assert scan(log).root_cause.rank is None
+
+
+def test_a_rank_within_a_subgroup_is_not_taken_for_the_global_one():
+    within_group = "  what():  [PG ID 2 PG GUID 9 Rank 0] Watchdog caught collective operation timeout\n"
+    assert scan(within_group + timeouts(range(1, 8)) + within_group).root_cause.rank == 0

@@ -1,5 +1,6 @@
 """Names the rank that never joined a timed-out collective, from what the other ranks logged."""
 
+import re
 from collections import defaultdict
 from itertools import groupby
 
@@ -15,6 +16,10 @@ WAITERS_PER_MISSING_RANK = 3
 MAX_RANGES_SHOWN = 4
 MAX_WAITERS_NAMED = 64
 
+_GLOBAL_TAG = re.compile(r"\[rank\d+\]:")
+"""PyTorch's prefix. The "Rank 2" inside a message counts within its process group."""
+_LEFT_OUT_BY_RAY = "x across cluster]"
+
 
 class CollectiveWait:
     """Gathers each rank's report of one timeout.
@@ -25,17 +30,27 @@ class CollectiveWait:
     """
 
     def __init__(self) -> None:
+        self._has_global_tags = False
+        self._some_reports_are_unseen = False
+        self._forget_ranks()
+
+    def _forget_ranks(self) -> None:
         self._waiters: set[int] = set()
         self._waiters_by_log: defaultdict[str, set[int]] = defaultdict(set)
         self._awaited: set[int] = set()
         """The sequence numbers of the collectives that were waited for."""
         self._idle: dict[int, tuple[int, Evidence]] = {}
         """For each rank with nothing under way: its last collective, and the line that says so."""
-        self._reports_were_only_counted = False
 
     def add(self, finding: Finding) -> None:
-        self._reports_were_only_counted |= finding.count > 1
-        if (rank := finding.rank) is None:
+        text = finding.evidence[0].text
+        if finding.count > 1 or _LEFT_OUT_BY_RAY in text:
+            self._some_reports_are_unseen = True
+        is_tagged = bool(_GLOBAL_TAG.search(text))
+        if is_tagged and not self._has_global_tags:
+            self._has_global_tags = True
+            self._forget_ranks()
+        if (rank := finding.rank) is None or (self._has_global_tags and not is_tagged and "default_pg" not in text):
             return
         sequence, enqueued, completed = (_number(finding, name) for name in ("sequence", "enqueued", "completed"))
         if enqueued is not None and enqueued == completed:
@@ -73,13 +88,13 @@ class CollectiveWait:
         )
 
     def _silent(self) -> list[int]:
-        reported = self._waiters | self._idle.keys()
-        if len(self._waiters) < 2 or self._reports_were_only_counted:
+        reported = self._waiters.union(self._idle) if self._idle else self._waiters
+        if len(self._waiters) < 2 or self._some_reports_are_unseen:
             return []
         first, end = min(reported) // NODE_RANKS * NODE_RANKS, self._end_of_ranks(max(reported))
         if end - first - len(reported) > max(1, len(self._waiters) // WAITERS_PER_MISSING_RANK):
             return []
-        return [rank for rank in range(first, end) if rank not in reported]
+        return sorted(set(range(first, end)) - reported)
 
     def _end_of_ranks(self, highest: int) -> int:
         """One past the last rank. The very last leaves no gap, but its node is then one rank short."""
