@@ -225,7 +225,7 @@ class Engine:
             verdicts = self.guard.call("OwnVerdictReader", log.own_verdicts.read, block) or []
             findings = sorted(findings + verdicts, key=itemgetter(0))
         readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
-        self._judge_parsed(log.in_order(readings, findings))
+        self._judge_parsed(log.in_order(block, readings, findings))
         if self.job.live:
             self._judge_parsed(self.guard.call("mentions_in", mentions_in, block) or ())
         if self._history:

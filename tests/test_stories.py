@@ -47,3 +47,16 @@ def test_a_nan_gradient_is_a_consequence_only_if_it_came_second(gradient_from, l
     report = scan(nan_log(gradient_from, loss_from))
     assert [(incident.kind, incident.caused_by) for incident in report.incidents] == chain
     assert report.root_cause.kind is chain[0][0]
+
+
+@pytest.mark.parametrize("steps_follow", [True, False])
+def test_without_line_breaks_only_later_steps_show_that_an_error_was_survived(steps_follow):
+    error = 'Traceback (most recent call last):\n  File "data.py", line 9, in load\n    read()\nOSError: bad file\n'
+    before, after = steps(10), steps(20).removeprefix(steps(10))
+    log = before + error + (after if steps_follow else "")
+    assert scan(log.replace("\n", " ")).status == scan(log).status == ("degraded" if steps_follow else "failed")
+
+
+def test_without_line_breaks_steps_before_a_lone_message_do_not_resolve_it():
+    log = steps(20) + "Process finished with exit code -1073741819 (0xC0000005)\n"
+    assert scan(log.replace("\n", " ")).root_cause.kind is Kind.SEGFAULT
