@@ -9,7 +9,7 @@ def test_recorded_runs_are_listed_and_shown_by_name_id_or_recency(lab):
 
     rows = lab.sidecar("runs").stdout.splitlines()[1:]
     assert [row.split()[1:5] for row in rows] == [
-        ["second", "exited", "healthy", "-"],
+        ["second", "exited", "unknown", "-"],
         ["<b>first", "exited", "failed", "nan_loss"],
     ]
     assert json.loads(lab.sidecar("runs", "--json").stdout) == [second, first]

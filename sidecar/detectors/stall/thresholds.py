@@ -61,6 +61,9 @@ def for_idle_job(assessment: Assessment, timing: StepTiming, *, begun: bool, fin
         thresholds = LONG_OPERATION
     else:
         thresholds = BY_CONDITION[condition]
+    # A lock whose timeout may be hidden proves nothing, unless other ranks are seen to wait for this one.
+    if condition is Condition.SEEMS_STUCK and assessment.waker and not assessment.waiters:
+        thresholds = max(thresholds, BY_CONDITION[Condition.WAITING], key=lambda each: each.critical)
     return thresholds.at_least(timing.limit(condition, frozen=assessment.frozen))
 
 

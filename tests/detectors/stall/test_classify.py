@@ -168,7 +168,7 @@ def test_without_stacks_a_deadlock_is_a_later_hang_that_admits_what_is_unknown(s
     for rank in job.ranks:
         rank.deadlock()
         job.add_worker(rank)
-    incident = job.within((3 if job.own_user else 10) * MINUTE + 10)
+    incident = job.within(10 * MINUTE + 10)
     assert (incident.kind, incident.rank) == (Kind.HANG, None) and "no stacks" in incident.reason
 
 

@@ -160,17 +160,12 @@ def test_a_deadlock_is_critical_at_once(inspections, name):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_without_ptrace_a_wait_that_may_end_is_not_critical_for_minutes(inspections, name):
-    timeout_is_hidden = name.endswith(("with a timeout", "timer"))
+def test_without_ptrace_a_wait_that_may_end_is_not_critical_for_ten_minutes(inspections, name):
     seconds = Replayed(inspections[("healthy", name), False]).seconds_until()[Severity.CRITICAL]
-    assert seconds == pytest.approx(3 * MINUTE if timeout_is_hidden else 10 * MINUTE, abs=10)
+    assert seconds == pytest.approx(10 * MINUTE, abs=10)
 
 
 @pytest.mark.parametrize("name", DEADLOCKED)
 def test_without_ptrace_a_deadlock_is_critical_within_minutes(inspections, name):
-    # These poll, read a socket or have threads that sleep, and only ptrace shows that to be of no help.
-    looks_healthy = name.startswith(
-        ("process pool", "process manager", "both ends", "asyncio", "beside a tracker", "beside a heartbeat")
-    )
     seconds = Replayed(inspections[("deadlocked", name), False]).seconds_until()[Severity.CRITICAL]
-    assert seconds <= (10 if looks_healthy else 3) * MINUTE + 10
+    assert seconds <= 10 * MINUTE + 10
