@@ -179,7 +179,7 @@ class CheckpointTracker:
         if not self._wants_answer or not (self._known or has_trained):
             return None
         signs = self._signs()
-        order = [known for known in self.oldest_first() if known.seen.saved_at >= self.timeline.trial_began_at]
+        order = [known for known in self.oldest_first() if self._is_of_this_model(known)]
         unread = [known for known in self._candidates(signs) if not known.result]
         usable = [known for known in self._candidates(signs) if known.result or not is_suspect(known, signs)]
         chosen = next(iter(usable or ([] if final else unread)), None)
@@ -262,8 +262,8 @@ class CheckpointTracker:
         """Those that may yet prove usable, newest first, down to the first that is known to be."""
         found = []
         for known in reversed(self.oldest_first()):
-            if known.seen.saved_at < self.timeline.trial_began_at:
-                break
+            if not self._is_of_this_model(known):
+                continue
             if (known.gone and not (to_keep and known.held)) or not known.seen.settled:
                 continue
             if to_keep and signs.first and known.is_before(signs.first) is False:
@@ -273,6 +273,13 @@ class CheckpointTracker:
                 if known.is_checked:
                     break
         return found
+
+    def _is_of_this_model(self, known: KnownCheckpoint) -> bool:
+        """False for an earlier trial's. Under `scan`, an earlier run's is older, yet from further than the log got."""
+        if self._live:
+            return known.seen.saved_at >= self.timeline.trial_began_at
+        last_step, newest_step = self.timeline.latest.step, self.oldest_first()[-1].own_step
+        return last_step is None or newest_step is None or not newest_step <= last_step < (known.own_step or 0)
 
     def _to_sample(self, signs: Signs) -> tuple[str, ...]:
         paths, loss_seen_at = [], self.timeline.loss_seen_at

@@ -31,6 +31,14 @@ def test_scan_of_a_copied_run_folder_goes_by_steps_and_leaves_out_the_starting_m
     assert [entry["step"] for entry in report["checkpoints"]] == [10, 20, 30]
 
 
+def test_scan_does_not_resume_from_what_an_earlier_run_left(lab):
+    os.utime(save(lab.folder / "out/step-500.pt"), (1e9, 1e9))
+    save(lab.folder / "out/step-20.pt", NAN)
+    (lab.folder / "out/train.log").write_text("step 10 loss 1.5\nstep 20 loss 1.2\nSegmentation fault (core dumped)\n")
+    report = json.loads(lab.sidecar("scan", "--json", "out").stdout)
+    assert report["resume_from"] is None and "step-500" not in report["resume_advice"]
+
+
 def test_a_message_names_the_kept_copy_while_the_job_still_runs(lab, receiver):
     program = (
         f"import sys, time; sys.path.insert(0, {str(ROOT)!r})\n"

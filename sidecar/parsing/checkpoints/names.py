@@ -24,7 +24,7 @@ _SAYS_CHECKPOINT = re.compile(
     r"checkpoint|ckpt|model|weight|best|(?:loss|score|metric)[-_=]?(?:\d+\.\d|nan)|pretrained.(?:ep|step|iter)",
     re.IGNORECASE,
 )
-_TEMPORARY = re.compile(r"(?:^|[-_.])(?:te?mp|partial|incomplete)(?:$|[-_.])", re.IGNORECASE)
+_TEMPORARY = re.compile(r"(?:^|[-_.])(?:tmp|temp(?![-_]\d)|partial|incomplete)(?:$|[-_.])", re.IGNORECASE)
 
 _STEP_WORD = r"(?:global_?)?steps?|iter(?:s|ation)?|it|updates?|ba"
 _EPOCH_WORD = r"epochs?|ep"
