@@ -1,7 +1,6 @@
 """Tells apart the launches, restarts, trials and folds that one run's output holds."""
 
 import math
-import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -12,7 +11,7 @@ from sidecar.job.steps import MAX_ORIGINS, Step, StepTracker
 from sidecar.model import Attempt, Kind
 from sidecar.observations import Reading
 from sidecar.observations.errors import Finding, Milestone
-from sidecar.parsing.names import MAX_LOSS_NAMES
+from sidecar.parsing.names import MAX_LOSS_NAMES, RAY_TAG, TRIAL_TAG
 
 MAX_ATTEMPTS = 1000
 STEPS_AS_PROOF = 3
@@ -23,10 +22,6 @@ BACK_NEAR_START = 0.6
 
 Start = Literal["launch", "trial", "loop"]
 """A new process; a trial or fold that the log announces; or a curve that starts again within one process."""
-
-_TRIAL_TAG = re.compile(r"(?i)(?<![\w/-])(trial|fold)[ _#:=\[]{0,3}(\d{1,6})\b(?!\.\d)")
-# Ray puts this in front of a trial's lines. Its training workers and other actors have other names.
-_RAY_TAG = re.compile(r"\((?:train|objective|func|ImplicitFunc|\w*Trainable)\w* (pid=\d+)")
 
 
 @dataclass(slots=True)
@@ -121,9 +116,9 @@ class AttemptTracker:
             return self._route_row(reading)
         if not reading.training or self._closed:
             return self.current
-        if tag := _TRIAL_TAG.search(reading.text):
+        if tag := TRIAL_TAG.search(reading.text):
             self._enter(f"{tag[1].lower()} {int(tag[2])}", announced=True)
-        elif tag := _RAY_TAG.search(reading.text):
+        elif tag := RAY_TAG.search(reading.text):
             self._enter(tag[1], announced=len(self._by_name) > 1 or (self.current.name or tag[1]) != tag[1])
         elif self._announced and (reading.losses or reading.epoch is not None or self._announced[1]):
             self._begin(*self._announced)
@@ -153,7 +148,8 @@ class AttemptTracker:
             self._steps_since_error += advances
             if self._steps_since_error > STEPS_AS_PROOF:  # other ranks print a few more
                 self._after_error = None
-        if step.losses and step.number is not None and step.gained is not None:
+        is_current = step.gained is not None or step.number == attempt.steps.count.step  # another line may have led
+        if step.losses and step.number is not None and is_current:
             attempt.step_of_last_loss = step.number
             attempt.first_step = step.number if attempt.first_step is None else attempt.first_step
 

@@ -29,13 +29,12 @@ _NOTHING = Shape()
 
 class _SeriesKey(NamedTuple):
     kind: LineKind
-    rank: float
-    name_digits: float
-    """`loss_1` and `loss_2` have one shape, and are different losses."""
+    identity: tuple[float, ...]
+    """The digits that tell lines of one shape apart: of the rank, the trial, and a name such as `loss_2`."""
 
 
-class _Series(NamedTuple):
-    """A block's lines of one kind and rank."""
+class _LineSeries(NamedTuple):
+    """A block's lines of one kind, rank and trial."""
 
     key: _SeriesKey
     lines: Rows
@@ -100,7 +99,7 @@ class BulkReader:
             for observation in stretches.attach(line, observations):
                 yield first, observation
 
-    def _lines_to_interpret(self, series: list[_Series], landmarks: Mask) -> Mask:
+    def _lines_to_interpret(self, series: list[_LineSeries], landmarks: Mask) -> Mask:
         events = landmarks.copy()
         for one in series:
             finder = self._finders[one.key] = self._finders.get(one.key) or StretchFinder()
@@ -143,7 +142,7 @@ def _routine_overflows(lines: ShapedLines, starts: Rows, numbers: Rows, shapes: 
     return rows[is_routine]
 
 
-def _add_neighbours(single: Mask, series: list[_Series], events: Rows, *, following: bool) -> None:
+def _add_neighbours(single: Mask, series: list[_LineSeries], events: Rows, *, following: bool) -> None:
     """Marks each series' first and last line, and its lines next to each event."""
     for one in series:
         after = np.searchsorted(one.lines, events)
@@ -154,7 +153,7 @@ def _add_neighbours(single: Mask, series: list[_Series], events: Rows, *, follow
 
 def _series_of(
     lines: ShapedLines, starts: Rows, numbers: Rows, shapes: list[Shape], rows: Rows, landmarks: Mask
-) -> list[_Series] | None:
+) -> list[_LineSeries] | None:
     """Sorts the lines `rows` into series; None if there are too many. Adds skipped updates to the `landmarks`."""
     if not len(rows):
         return []
@@ -171,11 +170,11 @@ def _series_of(
         if count is not None:
             landmarks[rows[count > 0]] = True
 
-    rank, name = (
+    identities = [
         np.zeros(len(rows)) if column is None else np.nan_to_num(column, nan=-1)
-        for column in (values["rank"], values["name_digits"])
-    )
-    keys = [key for key in (name, rank, kind_of_row) if key.min() != key.max()]
+        for column in (values["rank"], values["trial"], values["name_digits"])
+    ]
+    keys = [key for key in (*identities, kind_of_row) if key.min() != key.max()]
     order = np.lexsort(keys) if keys else np.arange(len(rows))
     edges = np.flatnonzero(np.any([np.diff(key[order]) for key in keys], axis=0)) + 1 if keys else np.empty(0, np.intp)
     if len(edges) * MIN_LINES_PER_SERIES > len(rows):
@@ -189,17 +188,18 @@ def _series_of(
         columns = Columns(
             last - first, **own, other_losses=non_finite[part] if kind.has_losses else None, is_bar=kind.is_bar
         )
-        series.append(_Series(_SeriesKey(kind, float(rank[head]), float(name[head])), rows[part], columns))
+        key = _SeriesKey(kind, tuple(float(column[head]) for column in identities))
+        series.append(_LineSeries(key, rows[part], columns))
     return series
 
 
 class _Stretches:
     """Hands the values of the lines that are not interpreted to the next reading of the same rank and loss."""
 
-    def __init__(self, series: list[_Series], single: Mask) -> None:
+    def __init__(self, series: list[_LineSeries], single: Mask) -> None:
         self._series = series
         self._series_of_line = np.full(len(single), -1, np.int32)
-        self._curves: defaultdict[tuple[str, float, float], list[int]] = defaultdict(list)
+        self._curves: defaultdict[tuple[str, tuple[float, ...]], list[int]] = defaultdict(list)
         self._skipped: list[Rows] = []
         """For each series, those of its rows that are not interpreted, and not yet handed on."""
         self._skipped_lines: list[Rows] = []
@@ -243,8 +243,8 @@ class _Stretches:
         )
 
 
-def _curve_of(key: _SeriesKey) -> tuple[str, float, float]:
-    return key.kind.loss, key.rank, key.name_digits
+def _curve_of(key: _SeriesKey) -> tuple[str, tuple[float, ...]]:
+    return key.kind.loss, key.identity
 
 
 def _merged(parts: Sequence[tuple["Column | None", Rows, Rows]], *, fill: bool = False) -> "Column | None":

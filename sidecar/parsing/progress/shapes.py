@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from sidecar.parsing.lines.ranks import rank_span
-from sidecar.parsing.names import MAX_LOSS_NAMES
+from sidecar.parsing.names import MAX_LOSS_NAMES, RAY_TAG, TRIAL_TAG
 from sidecar.parsing.numbers import TO_SHAPE, Span, is_non_finite
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.layouts import BY_NAME, NAME_HINTS, POSITION_HINTS, ReadingLayout, SetAside, layouts_of
@@ -42,6 +42,7 @@ class NumberPlaces(NamedTuple):
     learning_rate: NumberPlace | None = None
     rank: NumberPlace | None = None
     name_digits: NumberPlace | None = None
+    trial: NumberPlace | None = None
     scale: NumberPlace | None = None
     skipped: NumberPlace | None = None
     nan_steps: NumberPlace | None = None
@@ -163,7 +164,12 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
     if not isinstance(name, str) and "0" in names[0] and (found := _place(text, name)):
         name_digits = found._replace(spelling=re.sub(b"[^0]", b",", names[0].encode()).decode())
     skipped, nan_steps = shape.skipped or (None, None)
-    spans = [*values, shape.rank, None, shape.scale, skipped, nan_steps]
+    trial = None
+    if tag := TRIAL_TAG.search(text):
+        trial = tag.span(2)
+    elif tag := RAY_TAG.search(text):
+        trial = tag.start(1) + len("pid="), tag.end(1)
+    spans = [*values, shape.rank, None, trial, shape.scale, skipped, nan_steps]
     if any(span and span[1] - span[0] > _MAX_BULK_NUMBER_CHARS for span in spans):
         return shape
     watched = [span for _, span in (*losses, *layout.unnamed)]

@@ -132,6 +132,13 @@ def test_the_quick_filter_passes_every_known_line_that_says_anything():
     assert not shape_filter(FORMATS)(b"0000-00-00 00:00:00 INFO fetched shard 0f0a in 0.0 s")
 
 
+@pytest.mark.parametrize("tag", ["trial {}", "(train_model pid=41{})"])
+def test_trials_that_take_turns_keep_their_own_values(tag):
+    log = "".join(f"{tag.format(trial)} step {n} loss {trial}.5\n" for n in range(900) for trial in (1, 2))
+    second = [reading for reading in read(log) if tag.format(2) in reading.text]
+    assert all_values(second, "losses", lambda r: r.losses["loss"]) == [2.5] * 900
+
+
 def test_a_users_format_has_each_of_its_lines_read():
     formats = ProgressFormats(RULES, [ProgressFormat(id="own", pattern=r"^@(?P<step>\d+) J=(?P<loss>\S+)$")])
     assert [r.step for r in read("".join(f"@{n} J=1.5\nhello\n" for n in range(500)), formats)] == list(range(500))
