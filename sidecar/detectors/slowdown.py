@@ -32,7 +32,7 @@ INSPECTIONS_SECONDS = 20.0
 LOADER_SHARE = 0.5
 
 
-class Stretch(NamedTuple):
+class TimedSteps(NamedTuple):
     seconds: float
     steps: int
 
@@ -52,12 +52,12 @@ class SlowdownDetector(Detector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._history: deque[Stretch] = deque(maxlen=MAX_STRETCHES)
+        self._history: deque[TimedSteps] = deque(maxlen=MAX_STRETCHES)
         self._history_seconds = 0.0
         self._usual: float | None = None
-        self._recent: deque[Stretch] = deque(maxlen=MAX_STRETCHES)
+        self._recent: deque[TimedSteps] = deque(maxlen=MAX_STRETCHES)
         """The stretches since the pace last looked normal."""
-        self._latest: deque[Stretch] = deque(maxlen=MIN_STRETCHES)
+        self._latest: deque[TimedSteps] = deque(maxlen=MIN_STRETCHES)
         self._stretch_began: float | None = None
         self._stretch_steps = 0
         self._last_advance = 0.0
@@ -108,12 +108,12 @@ class SlowdownDetector(Detector):
             seconds = self._last_advance - self._stretch_began
             shortest = _between(STRETCH_SECONDS, STRETCH_SHARE * self._history_seconds)
             if seconds >= shortest and self._stretch_steps and now > self._last_advance:
-                self._add(Stretch(seconds, self._stretch_steps))
+                self._add(TimedSteps(seconds, self._stretch_steps))
                 self._stretch_began, self._stretch_steps = self._last_advance, 0
             self._stretch_steps += steps
         self._last_advance = now
 
-    def _add(self, stretch: Stretch) -> None:
+    def _add(self, stretch: TimedSteps) -> None:
         self._latest.append(stretch)
         self._recent.append(stretch)
         if self._usual is None:
@@ -198,7 +198,7 @@ def _loader_lines(trainers: list[Process]) -> tuple[Evidence, ...]:
     return tuple(Evidence("stacks", None, f"The loader was at {where}") for where in places)
 
 
-def _median_step_seconds(stretches: deque[Stretch]) -> float:
+def _median_step_seconds(stretches: deque[TimedSteps]) -> float:
     return median(stretch.step_seconds for stretch in stretches)
 
 

@@ -82,7 +82,7 @@ class Floods:
             yield sum(map(len, islice(lines, count))) + count, count, finding
 
 
-class Stretch(NamedTuple):
+class RepeatedSpan(NamedTuple):
     """A traceback with its chain, and the lines up to the next one."""
 
     start: int
@@ -105,7 +105,7 @@ class RepeatFinder:
             self._patterns.Add(f"(?m){pattern}")
         self._patterns.Compile()
 
-    def stretches(self, data: bytes, start: int) -> Iterator[Stretch]:
+    def stretches(self, data: bytes, start: int) -> Iterator[RepeatedSpan]:
         """Covers all of `data` from `start` on, which is the start of a line."""
         wordings: dict[bytes, bytes] = {}
         for end in _stretch_ends(data, start):
@@ -116,7 +116,7 @@ class RepeatFinder:
                 if without_digits not in wordings:
                     wordings[without_digits] = _NAMES_AND_NUMBERS.sub(b"", text)
                 gist = wordings[without_digits], frozenset(self._patterns.Match(text) or ())
-            yield Stretch(start, end, gist)
+            yield RepeatedSpan(start, end, gist)
             start = end
 
 
