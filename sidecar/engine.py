@@ -22,6 +22,7 @@ from sidecar.job.steps import Step
 from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State, to_number
 from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
 from sidecar.observations.hardware import GpuSweep
+from sidecar.observations.nodes import NodeFacts
 from sidecar.observations.processes import ProcessSweep
 from sidecar.parsing.checkpoints.mentions import mentions_in
 from sidecar.parsing.errors.signatures import Signatures
@@ -152,6 +153,18 @@ class Engine:
 
     def history(self) -> History:
         return self._history.history(self.job.now - self.job.started_at) if self._history else History()
+
+    def node_facts(self) -> NodeFacts:
+        job, here = self.job, self.job.resources
+        facts = NodeFacts(
+            steps=job.steps_total or 0,
+            shows_loss=bool(job.progress.losses),
+            ranks=here.ranks,
+            world_size=here.world_size,
+        )
+        for fields in self._detectors.call(self._attempt, lambda detector: detector.node_facts()):
+            facts = replace(facts, **fields or {})
+        return facts
 
     def snapshot(self) -> Snapshot:
         job, resources, report = self.job, self.job.resources, self._report()
@@ -345,7 +358,8 @@ class Engine:
         if self._stop_stacks and incident.id == self.job.lifecycle.stopping_for and "stacks" not in incident.details:
             incident = replace(incident, details=incident.details | {"stacks": self._stop_stacks.stacks})
         masked = self.redactor.incident(incident)
-        return replace(masked, evidence=tuple(map(_shortened, masked.evidence)))
+        evidence = tuple(map(_shortened, masked.evidence))
+        return replace(masked, evidence=evidence, host=self.identity.host, run_id=self.identity.run_id)
 
     def _state(self) -> State:
         if ended := self.job.lifecycle.exit:

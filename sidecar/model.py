@@ -123,6 +123,9 @@ class Incident(Struct, frozen=True, kw_only=True):
     step: int | None = None
     steps_trained: int | None = None
     """For a fault of a curve: its attempt's steps up to where it began, counted through all epochs."""
+    host: str | None = None
+    run_id: str | None = None
+    """With `host`, the node that saw it. The engine sets both."""
     rank: int | None = None
     attempt: int | None = None
     retryable: bool | None = None
@@ -187,6 +190,25 @@ class Attempt(Struct, frozen=True, kw_only=True):
     root_cause_id: int | None = None
 
 
+class NodeReport(Struct, frozen=True, kw_only=True):
+    host: str | None
+    run_id: str
+    state: State
+    status: Status
+
+
+class JobReport(Struct, frozen=True, kw_only=True):
+    """The verdict on a job that runs on several nodes."""
+
+    id: str
+    launch: str
+    """The same on all nodes, and new each time that the job is started."""
+    status: Status = "healthy"
+    root_cause: Incident | None = None
+    node_count: int = 0
+    nodes: tuple[NodeReport, ...] = ()
+
+
 class Report(Struct, frozen=True, kw_only=True):
     schema: int = REPORT_SCHEMA
     run: str
@@ -204,6 +226,7 @@ class Report(Struct, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     progress: Progress = Progress()
     blind_spots: tuple[BlindSpot, ...] = ()
+    job: JobReport | None = None
     checkpoints: tuple[Checkpoint, ...] = ()
     """Oldest first."""
     resume_from: str | None = None
@@ -251,6 +274,10 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     xid_counts: dict[str, dict[int, int]] = {}
     """By GPU UUID, then by code. The known codes are there from the start, at 0."""
     sources_up: dict[str, bool] = {}
+    to_announce: tuple[Incident, ...] | None = None
+    """The job's incidents that this node is to send. None for a node on its own, which goes by its report."""
+    job_settled: bool = False
+    """No other node is expected to show a better cause than `report.job` has."""
 
 
 class Change(Struct, frozen=True):

@@ -195,6 +195,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         "KEY=VALUE", "A label for sidecar_run_info and alerts.", _label, r"\s*,\s*(?=\w+=)")] = ()
     state_dir: Annotated[str | None, Option(
         "DIR", "Where runs are recorded. Default: sidecar in the XDG state folder.", _path)] = None
+    job_dir: Annotated[str | None, Option(
+        "DIR", "A folder that all nodes of the job can write, for one verdict, or off. Default under Slurm: in the "
+        "state folder.", lambda text: text if text == "off" else _folder(text))] = None
     debug: Annotated[bool, _flag(
         "Print the tool's own log, from level DEBUG, on standard error.")] = False
 

@@ -9,7 +9,8 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import History, Report, UserError
-from sidecar.record.archive import find_run, read_series
+from sidecar.record.archive import read_series
+from sidecar.record.jobs import find_run
 from sidecar.render.style import Style
 from sidecar.render.verdict import report_json, verdict
 from sidecar.settings import Settings
@@ -21,7 +22,7 @@ HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Also write the run as one self-contained page.")
 ]
 RunArgument = Annotated[
-    str | None, typer.Argument(metavar="RUN", help="A run's name, its id or the id's end. Default: the latest run.")
+    str | None, typer.Argument(metavar="RUN", help="A name, a job id, a run's id or its end. Default: the latest run.")
 ]
 
 

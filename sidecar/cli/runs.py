@@ -10,45 +10,61 @@ import typer
 from sidecar.cli.options import with_settings
 from sidecar.model import Report, UserError
 from sidecar.record.archive import read_report, run_folders
+from sidecar.record.jobs import RecordedRun, one_for_each_job
 from sidecar.render import words
 from sidecar.settings import Settings
 
-_HEADINGS = ("ID", "NAME", "STATE", "STATUS", "CAUSE", "STEP", "LOSS", "TIME")
+_HEADINGS = ("ID", "NAME", "STATE", "STATUS", "CAUSE", "STEP", "LOSS", "TIME", "JOB")
 
 
 @with_settings("state_dir")
 def runs(
-    settings: Settings, as_json: Annotated[bool, typer.Option("--json", help="Print their reports as JSON.")] = False
+    settings: Settings,
+    as_json: Annotated[bool, typer.Option("--json", help="Print their reports as JSON.")] = False,
+    nodes: Annotated[bool, typer.Option("--nodes", help="List each node of a job, not the job as one.")] = False,
 ) -> None:
     """List the recorded runs, newest first."""
-    reports = []
+    recorded = []
     for folder in run_folders(settings.state_folder):
         try:
             if report := read_report(folder, time.time()):
-                reports.append(report)
+                recorded.append(RecordedRun(folder, report))
         except UserError as error:
             print(f"sidecar: {error}", file=sys.stderr)
+    reports = [run.report for run in (recorded if nodes else one_for_each_job(recorded))]
     if as_json:
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(reports)) + b"\n")
     elif not reports:
         print(f"No run is recorded in {settings.state_folder}.")
     else:
-        rows = [_HEADINGS, *map(_row, reports)]
+        rows = [_HEADINGS, *(_row(report, as_job=not nodes) for report in reports)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _row(report: Report) -> tuple[str, ...]:
+def _row(report: Report, *, as_job: bool) -> tuple[str, ...]:
+    job = report.job if as_job else None
+    cause = job.root_cause if job else report.root_cause
     step, loss = report.progress.step, report.progress.loss
     cells = (
         report.run_id,
         report.run,
         report.state,
-        words.health(report),
-        report.root_cause.kind if report.root_cause else None,
+        job.status if job and job.status != "healthy" else words.health(report),
+        cause.kind if cause else None,
         None if step is None else str(step),
         None if loss is None else words.number(loss),
         words.run_time(report),
+        _job(report, as_job=as_job),
     )
     return tuple(words.printable(cell or "-") for cell in cells)
+
+
+def _job(report: Report, *, as_job: bool) -> str:
+    """The job's id, unless the row shows that already, and its size."""
+    job_id = report.labels.get("job_id")
+    parts = [job_id] if job_id and job_id not in (report.run, report.run_id) else []
+    if report.job:
+        parts.append(f"on {report.job.node_count} nodes" if as_job else f"on {report.host}")
+    return " ".join(parts)

@@ -55,3 +55,7 @@ class Detector:
     def blind_spots(self) -> Iterable[BlindSpot]:
         """What this detector cannot judge just now."""
         return ()
+
+    def node_facts(self) -> dict[str, object]:
+        """The fields of `NodeFacts` that this detector decides, for the job's other nodes."""
+        return {}

@@ -47,6 +47,8 @@ class BlindnessDetector(Detector):
 
     def blind_spots(self) -> Iterable[BlindSpot]:
         job, spots = self.job, []
+        if job.peers.shows_loss:  # in most jobs only rank 0 prints
+            return ()
         watched = job.now - job.started_at
         if not self._has_output and (self._finished or watched >= NO_OUTPUT_SECONDS):
             spots.append(_NO_OUTPUT if job.live else _EMPTY)

@@ -92,7 +92,11 @@ class Announcer:
     def restore(self, state: AnnouncerState, report: Report) -> None:
         """Carries on from an earlier monitor. An incident that the record has lost must not pass for recovered."""
         newest = max((incident.id for incident in report.incidents), default=0)
-        self._told = {topic: status for topic, status in state.told if status.incident.id <= newest}
+        self._told = {
+            topic: status
+            for topic, status in state.told
+            if status.incident.id <= newest or status.incident.run_id not in (None, report.run_id)
+        }
         self._waiting, self._recoveries = dict(state.waiting), dict(state.recoveries)
 
     def standing(self) -> dict[Topic, Incident]:
@@ -101,6 +105,7 @@ class Announcer:
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change] = (), *, final: bool = False) -> list[Announcement]:
         """Once the job or the watch has ended, nothing is held back any longer."""
+        snapshot = _narrowed(snapshot)
         report, now = snapshot.report, snapshot.now
         final = final or report.state in ("exited", "stopped")
         for topic, status in self._told.items():
@@ -109,16 +114,16 @@ class Announcer:
         announced = self._told.keys() | {(told.incident.kind, severity) for (_, severity), told in self._told.items()}
         passing = [] if report.root_cause else [c.incident for c in changes if c.event == "opened"]
         for incident in (*_newsworthy(report), *filter(is_cause, passing)):
-            if _topic(incident) not in announced:
-                self._waiting.setdefault(_topic(incident), _TopicStatus(incident, now))
+            if topic_of(incident) not in announced:
+                self._waiting.setdefault(topic_of(incident), _TopicStatus(incident, now))
         return [*self._openings(snapshot, final), *self._resolutions(now, final)]
 
     def _follow(self, topic: Topic, status: _TopicStatus, snapshot: Snapshot) -> None:
         """Notes whether an announced topic is still open, and if not, since when."""
         report = snapshot.report
         is_warning = topic[1] is Severity.WARNING
-        same = next((incident for incident in report.incidents if incident.id == status.incident.id), None)
-        others = [incident for incident in report.incidents if _topic(incident) == topic and not incident.resolved]
+        same = next((incident for incident in report.incidents if _is_same(incident, status.incident)), None)
+        others = [incident for incident in report.incidents if topic_of(incident) == topic and not incident.resolved]
         if same and not same.resolved and (same.failing or is_warning):
             status.incident, status.over_since = same, None
         elif others:
@@ -129,17 +134,16 @@ class Announcer:
             status.over_since = status.over_since or snapshot.now
 
     def _openings(self, snapshot: Snapshot, final: bool) -> list[Announcement]:
-        incidents = {incident.id: incident for incident in snapshot.report.incidents}
         news = []
         for topic, status in list(self._waiting.items()):
-            incident = incidents.get(status.incident.id)
-            if not incident or _topic(incident) != topic or not (is_cause(incident) or is_advisory(incident)):
+            incident = next((i for i in snapshot.report.incidents if _is_same(i, status.incident)), None)
+            if not incident or topic_of(incident) != topic or not (is_cause(incident) or is_advisory(incident)):
                 del self._waiting[topic]
-            elif (final and (is_cause(incident) or incident.notify)) or snapshot.now - status.since >= _settle_seconds(
-                incident
-            ):
+            elif _is_due(incident, snapshot.now - status.since, final=final or snapshot.to_announce is not None):
                 # A warning that became this failure lives on in it.
-                self._told = {other: told for other, told in self._told.items() if told.incident.id != incident.id}
+                self._told = {
+                    other: told for other, told in self._told.items() if not _is_same(told.incident, incident)
+                }
                 self._told[topic] = self._waiting.pop(topic)
                 news.append(Announcement("opened", replace(incident, resolved=False, resolved_at=None)))
                 self._follow(topic, status, snapshot)
@@ -159,8 +163,28 @@ class Announcer:
         return news
 
 
-def _topic(incident: Incident) -> Topic:
+def topic_of(incident: Incident) -> Topic:
     return incident.kind, incident.severity
+
+
+def _is_same(one: Incident, other: Incident) -> bool:
+    return (one.run_id, one.id) == (other.run_id, other.id)
+
+
+def _narrowed(snapshot: Snapshot) -> Snapshot:
+    """For a node that sends on the job's behalf: a report with the job's cause, and the incidents that it is given."""
+    report = snapshot.report
+    if snapshot.to_announce is None:
+        return snapshot
+    cause = report.job.root_cause if report.job else report.root_cause
+    if any(map(is_advisory, snapshot.to_announce)) and not any(i.failing for i in snapshot.to_announce):
+        cause = None  # the job has gone on without the node that failed
+    return replace(snapshot, report=replace(report, root_cause=cause, incidents=snapshot.to_announce))
+
+
+def _is_due(incident: Incident, waited: float, *, final: bool) -> bool:
+    """`final`: no better cause will come, because the job has ended or its nodes have already waited for one."""
+    return (final and bool(is_cause(incident) or incident.notify)) or waited >= _settle_seconds(incident)
 
 
 def _settle_seconds(incident: Incident) -> float:
@@ -169,7 +193,7 @@ def _settle_seconds(incident: Incident) -> float:
 
 def _newsworthy(report: Report) -> list[Incident]:
     """The root cause first. Most warnings matter only while there is a run to save."""
-    if report.root_cause:
-        failing = [report.root_cause, *(incident for incident in report.incidents if incident.failing)]
-        return [] if report.root_cause.kind is Kind.TERMINATED else list(filter(is_cause, failing))
+    if root := report.root_cause:
+        failing = sorted((i for i in report.incidents if i.failing), key=lambda i: not _is_same(i, root))
+        return [] if root.kind is Kind.TERMINATED else list(filter(is_cause, failing))
     return [i for i in report.incidents if is_advisory(i) and (report.state == "running" or i.notify)]

@@ -6,6 +6,7 @@ gives the same answer for a live run, for a stored one, and for the reports of s
 """
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ _KNOWN_CAUSES: dict[Kind, tuple[Kind, ...]] = {
 SPECIFIC_KINDS = CAUSAL_ORDER[: CAUSAL_ORDER.index(Kind.HANG)]
 PEER_KINDS = (Kind.HANG, Kind.COLLECTIVE_FAILURE)
 
+EXIT_RETRYABLE, EXIT_FINAL = 75, 70
+JOINT_CAUSE_SCORE = 100
 # A dying process closes its connections first, so peers can complain before its own exit is seen.
 HEAD_START_SECONDS = 30
 # A termination wins only a tie: it pages nobody, and schedulers also terminate the peers of a real failure.
@@ -49,14 +52,23 @@ TERMINATION_HEAD_START_SECONDS = 1
 
 
 def diagnose(incidents: Sequence[Incident]) -> tuple[Incident | None, tuple[Incident, ...]]:
-    """The root cause, if a critical incident is open, and all incidents with `caused_by` filled in."""
+    """The root cause, if a critical incident is open, and all incidents with `caused_by` filled in.
+
+    The incidents may be those of several nodes, numbered in the order in which they became known.
+    """
     incidents = [replace(i, role=Role.CONSEQUENCE) if _follows_other_nan(i, incidents) else i for i in incidents]
     failing = [incident for incident in incidents if incident.failing]
-    ranked = sorted(failing, key=lambda incident: _depth(incident, failing))
-    causes = {
-        incident.id: _cause_of(incident, _of_its_attempt(incident, ranked[:place]))
-        for place, incident in enumerate(ranked)
-    }
+    on_node: defaultdict[str | None, list[Incident]] = defaultdict(list)
+    for incident in failing:
+        on_node[incident.run_id].append(incident)
+    ranked = sorted(failing, key=lambda incident: _depth(incident, on_node[incident.run_id]))
+    if len(on_node) > 1:
+        ranked.sort(key=lambda incident: (-precedence(incident), not _is_stop_from_outside(incident)))
+    deepest: dict[tuple[Kind, int | None], Incident] = {}
+    causes = {}
+    for incident in ranked:
+        causes[incident.id] = _cause_of(incident, _of_its_attempt(incident, list(deepest.values())))
+        deepest.setdefault((incident.kind, incident.attempt), incident)
     linked = tuple(replace(incident, caused_by=causes.get(incident.id)) for incident in incidents)
     return next((incident for incident in linked if ranked and incident.id == ranked[0].id), None), linked
 
@@ -200,15 +212,48 @@ def is_specific(incident: Incident) -> bool:
     return incident.role is Role.CAUSE and incident.kind in SPECIFIC_KINDS
 
 
-def cause_score(cause: Incident, report: Report) -> float:
-    """Orders the root causes of a job's nodes.
+def precedence(incident: Incident) -> int:
+    """Among the failures of several nodes, the higher is the likelier origin.
 
-    The whole part is the precedence of the kind. The fraction prefers the earlier failure, and within one second an
-    arbitrary but fixed node, so that the choice does not flap between evaluations of a rule.
+    One that says what broke comes first, by its kind. Then comes a node's own end or hang. 0 is for what any node
+    reports when a peer fails, which includes being terminated.
     """
-    precedence = len(SPECIFIC_KINDS) - SPECIFIC_KINDS.index(cause.kind) if is_specific(cause) else 0
+    if is_specific(incident):
+        return 1 + len(SPECIFIC_KINDS) - SPECIFIC_KINDS.index(incident.kind)
+    if incident.role is Role.CONSEQUENCE or incident.kind in (Kind.COLLECTIVE_FAILURE, Kind.TERMINATED):
+        return 0
+    return 1
+
+
+def only_lost_a_peer(incident: Incident) -> bool:
+    return precedence(incident) == 0 and not _is_stop_from_outside(incident)
+
+
+def explains(cause: Incident, other: Incident) -> bool:
+    """Whether one node's failure accounts for another node's."""
+    return precedence(other) == 0 or (other.kind is not cause.kind and _cause_of(other, [cause]) is not None)
+
+
+def _is_stop_from_outside(incident: Incident) -> bool:
+    return incident.kind is Kind.TERMINATED and incident.role is not Role.CONSEQUENCE
+
+
+def exit_status_for(cause: Incident | None) -> int:
+    """For a job that `--stop-on` has stopped."""
+    return EXIT_RETRYABLE if cause and cause.retryable else EXIT_FINAL
+
+
+def cause_score(cause: Incident, report: Report) -> float:
+    """Orders the root causes of a job's nodes for Prometheus, as `diagnose` does.
+
+    The whole part is the precedence, and is highest on the node that holds the joint verdict's cause. The fraction
+    prefers the earlier failure, and within one second an arbitrary but fixed node, so that the choice does not flap
+    between evaluations of a rule.
+    """
+    joint = report.job.root_cause if report.job else None
+    whole = precedence(cause) + (JOINT_CAUSE_SCORE if joint and joint.run_id == report.run_id else 0)
     seen = cause.first_seen.timestamp() if cause.first_seen else 0
     if cause.kind not in PEER_KINDS:
         seen -= TERMINATION_HEAD_START_SECONDS if cause.kind is Kind.TERMINATED else HEAD_START_SECONDS
     lot = zlib.crc32(ascii((report.host, report.run_id)).encode()) / 2**32
-    return precedence + 2 - (seen + lot) / 2**32
+    return whole + 2 - (seen + lot) / 2**32

@@ -14,6 +14,7 @@ from sidecar.job.steps import Step
 from sidecar.model import STALL_KINDS, Incident, Progress, Report
 from sidecar.observations import CatchingUp, JobExit, LogEnd, Observation, OutputBlocked, Reading, SourceStatus
 from sidecar.observations.errors import Finding, Milestone
+from sidecar.observations.nodes import PeerFacts
 
 
 class JobView(Protocol):
@@ -61,6 +62,10 @@ class JobView(Protocol):
     def sources_up(self) -> Mapping[str, bool]: ...
 
     @property
+    def peers(self) -> PeerFacts:
+        """What the nodes of the job have seen between them."""
+
+    @property
     def oom_ruled_out(self) -> bool:
         """The kernel counts out-of-memory kills, and has counted none lately."""
 
@@ -86,6 +91,7 @@ class JobState:
         self.checkpoints = CheckpointTracker(live=live)
         self.ended_at: datetime | None = None
         self.output_blocked = False
+        self.peers = PeerFacts()
         self.sources_up: dict[str, bool] = {}
         self.incidents: tuple[Incident, ...] = ()
         self._lifecycle = LifecycleTracker(live=live)
@@ -145,6 +151,8 @@ class JobState:
                 self._catching_up.discard(observation.source)
             case OutputBlocked():
                 self.output_blocked = observation.blocked
+            case PeerFacts():
+                self.peers = observation
             case JobExit():
                 self.ended_at = self.timestamp()
 

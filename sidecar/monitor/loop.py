@@ -11,13 +11,15 @@ from collections.abc import Callable
 import psutil
 
 from sidecar.engine import Engine, Identity
+from sidecar.incidents.causes import exit_status_for
 from sidecar.model import BlindSpot, History, Report, Snapshot
+from sidecar.monitor.nodes import NodeLink
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.pollers import Poller
 from sidecar.monitor.publisher import Publisher
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.monitor.stop import Stopper
-from sidecar.observations import JobExit, Observation
+from sidecar.observations import JobExit, Observation, StopBegan
 from sidecar.observations.checkpoints import WorkerEnded
 from sidecar.observations.processes import Inspection
 from sidecar.record.archive import read_report, read_series, run_folder
@@ -104,6 +106,11 @@ class Monitor:
         self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
         self._tick_due = self._published_at = 0.0
         self._published_revision = 0
+        self._nodes = NodeLink(plan, plan.job_folder, self.engine, self.deliver) if plan.job_folder else None
+
+    @property
+    def longest_wait_for_nodes(self) -> float:
+        return self._nodes.longest_wait if self._nodes else 0.0
 
     def deliver(self, observation: Observation) -> None:
         """For any thread. It blocks while the engine is behind."""
@@ -133,10 +140,18 @@ class Monitor:
         with self._engine_lock:
             self.engine.finish()
         self._await_checkpoints(deadline)  # some failures are known only now
+        self._wait_for_nodes()
         with self._engine_lock:
-            snapshot = self.engine.snapshot()
+            snapshot = self._snapshot()
             self._publisher.finish(snapshot)
         return snapshot.report
+
+    def stopped_status(self, report: Report) -> int | None:
+        """The exit status, if `--stop-on` has stopped the job here or on another node."""
+        joint = self._nodes.exit_status() if self._nodes else None
+        if report.state == "stopped":
+            return joint or exit_status_for(report.job.root_cause if report.job else report.root_cause)
+        return joint if report.status == "failed" else None
 
     def remark(self, text: str) -> None:
         self._publisher.remark(text)
@@ -149,6 +164,9 @@ class Monitor:
 
     def await_delivery(self, report: Report) -> None:
         self._publisher.deliver(self.hurry, failed=report.status == "failed")
+        if self._nodes:
+            with self._engine_lock:
+                self._nodes.leave(self._publisher.delivered())
 
     def close(self) -> None:
         self._publisher.close()
@@ -187,14 +205,32 @@ class Monitor:
                 self._tick_due = now + TICK_SECONDS
                 inspect = self.engine.tick(now)
             self._work_on_checkpoints()
-            snapshot: Snapshot = self.engine.snapshot()
+            snapshot = self._snapshot()
             self._published_at, self._published_revision = now, self.engine.table.revision
             self._publisher.publish(snapshot, catching_up=self._job.catching_up)
-            if not self._job.catching_up and (stop := self.stopper.consider(snapshot)):
+            if not self._job.catching_up and (stop := self._consider_stop(snapshot)):
                 self.engine.observe(stop)
+                self._snapshot()  # tells the other nodes, before they see this one die
                 inspect = True
         if inspect and self._processes:
             self._processes.request_inspection()
+
+    def _snapshot(self) -> Snapshot:
+        joint = self._nodes and self.engine.guard.call("NodeLink", self._nodes.snapshot, self._publisher.delivered())
+        return joint or self.engine.snapshot()
+
+    def _consider_stop(self, snapshot: Snapshot) -> StopBegan | None:
+        elsewhere = self._nodes.stop_elsewhere() if self._nodes else None
+        return self.stopper.consider(snapshot) or self.stopper.follow(elsewhere)
+
+    def _wait_for_nodes(self) -> None:
+        """Publishes meanwhile, because this node may be given the job's message to send."""
+        while self._nodes:
+            with self._engine_lock:
+                self._publisher.publish(self._snapshot())
+                if not self._nodes.must_wait(hurried=self.hurry.is_set()):
+                    return
+            self._take_next(NEWS_SECONDS)
 
     def _drain(self) -> None:
         for poller in self._pollers:

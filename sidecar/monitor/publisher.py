@@ -8,11 +8,11 @@ from pathlib import Path
 
 from sidecar import __version__
 from sidecar.guard import Guard
-from sidecar.incidents.announcer import changes_between
+from sidecar.incidents.announcer import Topic, changes_between
 from sidecar.model import History, Incident, Snapshot
 from sidecar.monitor.log import log_changes, log_verdict, start_log
 from sidecar.monitor.plan import Plan
-from sidecar.outputs.base import Output
+from sidecar.outputs.base import Output, QueuedOutput
 from sidecar.outputs.discovery import DiscoveryEntry
 from sidecar.outputs.notices import Notices
 from sidecar.outputs.record import Record
@@ -53,11 +53,13 @@ class Publisher:
         self._was_catching_up = False
         self._reported_problems: set[str] = set()
         folder = run_folder(settings.state_folder, plan.run_id)
-        self._record = Record(folder, history)
+        has_peers = plan.job_folder is not None
+        self._record = Record(folder, history, may_have_peers=has_peers)
         guard.call("Record", self._record.update, first, ())  # before the log: the first event marks the folder as ours
         start_log(redact, self._record, say if settings.debug else None)
         log.info("sidecar %s %s %s, run %s", __version__, "resumes" if restarted else "watches", plan.name, plan.run_id)
-        self._outputs: list[Output] = [self._record, Notices(say, plan.style), *destinations(settings, folder)]
+        self._outputs: list[Output] = [self._record, Notices(say, plan.style)]
+        self._outputs += destinations(settings, folder, has_peers=has_peers)
         log.debug("Outputs: %s", ", ".join(type(output).__name__ for output in self._outputs))
         if restarted:
             for output in self._outputs:
@@ -92,6 +94,14 @@ class Publisher:
         for output in self._outputs:
             self._guard.call(type(output).__name__, output.update, snapshot, changes)
         self._report_problems()
+
+    def delivered(self) -> tuple[Topic, ...] | None:
+        """The open topics that every receiver has accepted. None while a message is on its way."""
+        queued = [(output, output.announced()) for output in self._outputs if isinstance(output, QueuedOutput)]
+        told = [(output, topics) for output, topics in queued if topics is not None]
+        if not told or any(output.pending() for output, _ in told):
+            return None
+        return tuple(sorted(set.intersection(*(topics for _, topics in told))))
 
     def finish(self, snapshot: Snapshot) -> None:
         self.publish(snapshot)

@@ -17,7 +17,7 @@ from sidecar.settings import Settings
 from sidecar.system.process_tree import JobTree
 from sidecar.text import elapsed
 
-EXIT_RETRYABLE, EXIT_FINAL = 75, 70
+NO_INCIDENT = 0
 NAN_SECONDS = 10.0
 NAN_REPEATS = 2
 """One bad batch is often survived, so a NaN must last that long without a break and be seen that often again.
@@ -112,6 +112,14 @@ class Stopper:
         when = f"in {elapsed(math.ceil(stop.at - now))}, at {time.strftime('%H:%M:%S', time.localtime(stop.at))}"
         self._say(f"The job will be stopped for {stop.incident.kind} {when}, unless it goes on (see --stop-after).")
 
+    def follow(self, kind: Kind | None) -> StopBegan | None:
+        """Like `consider`, for a stop that another node has begun."""
+        if kind is None or self._termination or self._tree.root is None:
+            return None
+        self._say(f"Stopping the job for {kind}: another node is stopping it. SIGKILL follows in {self._grace:g} s.")
+        self._termination = Termination(self._tree, self._grace, self._say)
+        return StopBegan(incident_id=NO_INCIDENT)
+
     def take_stacks(self, inspection: Inspection) -> StopStacks | None:
         if self._termination is None or self._termination.stacks_taken.is_set():
             return None
@@ -120,7 +128,3 @@ class Stopper:
 
     def explain(self, ended: JobExit) -> JobExit:
         return replace(ended, stopped_by_us=True) if self._termination and self._termination.signalled else ended
-
-
-def stopped_status(report: Report) -> int:
-    return EXIT_RETRYABLE if report.root_cause and report.root_cause.retryable else EXIT_FINAL

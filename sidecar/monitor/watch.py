@@ -17,7 +17,6 @@ from sidecar.monitor.left_running import LeftRunning
 from sidecar.monitor.loop import LAST_CHECK_SECONDS, LAST_READ_SECONDS, Monitor
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.publisher import DELIVERY_SECONDS
-from sidecar.monitor.stop import stopped_status
 from sidecar.monitor.termination import KILL_SECONDS
 from sidecar.observations import (
     JobExit,
@@ -78,11 +77,12 @@ def main(fd: int) -> NoReturn:
     monitor.follow(watch_sources(settings, tree, plan.command, since, restarted=restarted))
 
     stopping = settings.stop_grace + KILL_SECONDS if monitor.stopper.busy else 0
-    link.send(Message.EXTEND, f"{stopping + LAST_READ_SECONDS + LAST_CHECK_SECONDS + 2:.0f}")
+    concluding = stopping + LAST_READ_SECONDS + LAST_CHECK_SECONDS + monitor.longest_wait_for_nodes
+    link.send(Message.EXTEND, f"{concluding + 2:.0f}")
     report = monitor.conclude()
-    if report.state == "stopped":
-        link.send(Message.STATUS, str(stopped_status(report)))
-    link.send(Message.EXTEND, f"{max(DELIVERY_SECONDS, settings.linger) + 2:.0f}")
+    if status := monitor.stopped_status(report):
+        link.send(Message.STATUS, str(status))
+    link.send(Message.EXTEND, f"{max(DELIVERY_SECONDS, settings.linger) + 4:.0f}")
     monitor.await_delivery(report)
     monitor.close()
     link.send(Message.DONE)

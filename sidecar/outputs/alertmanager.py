@@ -87,6 +87,9 @@ class Alertmanager(QueuedOutput):
     def pending(self) -> bool:
         return super().pending() or self._outbox.pending()
 
+    def announced(self) -> set[Topic]:
+        return set(self._announcer.standing())
+
     def send_test(self, text: str, snapshot: Snapshot) -> None:
         """The test alert is critical, so that it takes the route of a real failure."""
         now = datetime.fromtimestamp(snapshot.now, UTC)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sidecar.incidents.announcer import Topic
 from sidecar.model import Change, Report, Snapshot
 from sidecar.outputs.retry import RetryQueue
 
@@ -33,6 +34,10 @@ class QueuedOutput(Output):
     def __init__(self, name: str, *, latest_only: bool = False) -> None:
         self.name = name
         self._queue = RetryQueue(name, latest_only=latest_only)
+
+    def announced(self) -> set[Topic] | None:
+        """What this output has told a person of and is still open. None if it does not announce incidents."""
+        return None
 
     def send_test(self, text: str, snapshot: Snapshot) -> None:
         """For `notify-test`: sends once, in the caller's thread, or raises `DeliveryError`."""

@@ -7,13 +7,14 @@ from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Change, Incident, Report, Snapshot
 from sidecar.outputs.base import Output
 from sidecar.render.style import Style
-from sidecar.render.verdict import notice, remark
+from sidecar.render.verdict import job_notice, notice, remark
 
 WARNING_DELAY_SECONDS = 3.0
 """An error that ends the job is a warning for a moment first. The verdict will tell of it."""
 MAX_NOTICES = 10
 """Of each severity, in any window. The job's log is not ours to fill."""
 WINDOW_SECONDS = 600.0
+_FOLDER_BLIND_SPOTS = ("job_dir", "nodes_missing")
 _BLIND = ("output_not_visible", "no_output", "no_loss")
 """The blind spots that leave us little to judge by, the gravest first."""
 
@@ -28,10 +29,14 @@ class Notices(Output):
         self._told_of_blindness = False
         self._told_of_checkpoint = True
         self._told_at: dict[str, deque[float]] = {}
+        self._job_cause: Incident | None = None
+        self._told_of_folder: set[str] = set()
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
+        self._tell_of_folder(snapshot.report)
         if snapshot.report.state != "running":
             return
+        self._tell_of_job(snapshot)
         self._tell_of_blindness(snapshot.report)
         self._tell_of_checkpoint(snapshot.report)
         for change in changes:
@@ -65,11 +70,32 @@ class Notices(Output):
             self._say(remark(f"warning: {messages[code]}", self._style))
 
     def _tell(self, incident: Incident, now: float) -> None:
-        times = self._told_at.setdefault(incident.severity, deque(maxlen=MAX_NOTICES))
-        if incident.resolved or incident.caused_by in self._told:
-            return
-        if len(times) < MAX_NOTICES or now - times[0] >= WINDOW_SECONDS:
-            times.append(now)
+        if not (incident.resolved or incident.caused_by in self._told) and self._has_room(incident.severity, now):
             self._told.add(incident.id)
             self._told_of_checkpoint &= not incident.failing
             self._say(notice(incident, self._style))
+
+    def _has_room(self, category: str, now: float) -> bool:
+        times = self._told_at.setdefault(category, deque(maxlen=MAX_NOTICES))
+        if len(times) == MAX_NOTICES and now - times[0] < WINDOW_SECONDS:
+            return False
+        times.append(now)
+        return True
+
+    def _tell_of_job(self, snapshot: Snapshot) -> None:
+        job = snapshot.report.job
+        if not job or not snapshot.job_settled or _origin(job.root_cause) == _origin(self._job_cause):
+            return
+        self._job_cause = job.root_cause
+        if self._has_room("job", snapshot.now):
+            self._say(job_notice(job, self._style))
+
+    def _tell_of_folder(self, report: Report) -> None:
+        for spot in report.blind_spots:
+            if spot.code in _FOLDER_BLIND_SPOTS and spot.code not in self._told_of_folder:
+                self._told_of_folder.add(spot.code)
+                self._say(remark(f"warning: {spot.message}", self._style))
+
+
+def _origin(cause: Incident | None) -> tuple[object, ...]:
+    return (cause.kind, cause.run_id, cause.rank) if cause else ()

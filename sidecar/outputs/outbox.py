@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from sidecar.incidents.announcer import Announcement, Announcer, AnnouncerState
+from sidecar.incidents.announcer import Announcement, Announcer, AnnouncerState, Topic
 from sidecar.model import Change, Report, Snapshot
 from sidecar.outputs.base import QueuedOutput
 from sidecar.outputs.retry import MAX_QUEUED, RetryQueue
@@ -102,6 +102,9 @@ class MessageOutput(QueuedOutput, ABC):
 
     def pending(self) -> bool:
         return super().pending() or self._outbox.pending()
+
+    def announced(self) -> set[Topic]:
+        return set(self._announcer.standing())
 
     def _announce(self, announcements: Sequence[Announcement | None], report: Report) -> None:
         for news in announcements:

@@ -9,13 +9,15 @@ from sidecar.render.metrics import CONTENT_TYPE, exposition, identity
 
 
 class Pushgateway(MetricsPush):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, may_share_host: bool = False) -> None:
+        """`may_share_host`: another task of the same job may run on this host."""
+        self._group_by = ["run", "job_id", "user", "host", *(["run_id"] if may_share_host else [])]
         self._endpoint = Endpoint(url)
         super().__init__(f"the Pushgateway at {self._endpoint.origin}")
 
     def write(self, snapshot: Snapshot) -> None:
         who = identity(snapshot.report)
-        group = {name: who.get(name) for name in ("run", "job_id", "user", "host")}
+        group = {name: who.get(name) for name in self._group_by}
         # `instance` tells a job's nodes apart, as it does when they are scraped.
         group["instance"] = who.get("host")
         path = "".join(f"/{name}@base64/{_encoded(value)}" for name, value in group.items() if value)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from sidecar.model import Change, History, Snapshot
+from sidecar.model import Change, History, Report, Snapshot
 from sidecar.outputs.base import Output
 from sidecar.outputs.retry import RetryQueue
 from sidecar.record.archive import FORMAT, REPORT, SERIES, Event, StoredSeries
@@ -25,7 +25,7 @@ MAX_UNWRITTEN = 500
 class Record(Output):
     """Callers only put aside what is new. The queue's thread writes all that is not yet on disk."""
 
-    def __init__(self, folder: Path, history: Callable[[], History]) -> None:
+    def __init__(self, folder: Path, history: Callable[[], History], *, may_have_peers: bool = False) -> None:
         self._folder, self._history = folder, history
         self._queue = RetryQueue("the run's record", latest_only=True, retry=False)
         self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
@@ -35,7 +35,7 @@ class Record(Output):
         self._written_snapshot: Snapshot | None = None
         self._written_series: StoredSeries | None = None
         self._report_due = self._series_due = 0.0
-        self._pruned = False
+        self._pruned, self._may_have_peers = False, may_have_peers
 
     def add_to_log(self, text: str) -> None:
         """For any thread."""
@@ -83,6 +83,19 @@ class Record(Output):
             replace_file(self._folder / SERIES, msgspec.json.encode(series))
             self._written_series = series
         append_log(self._folder, self._log)
-        if snapshot and not self._pruned:
+        if snapshot and not self._pruned and not (self._may_have_peers and _is_starting(snapshot)):
             self._pruned = True
-            prune(self._folder.parent, snapshot.now)
+            if not self._shares_records_with_first_node(snapshot.report):
+                prune(self._folder.parent, snapshot.now)
+
+    def _shares_records_with_first_node(self, report: Report) -> bool:
+        """That node prunes. If each did, a thousand nodes would each read a thousand records, and all at once."""
+        first = report.job.nodes[0].run_id if report.job and report.job.nodes else self._folder.name
+        return first != self._folder.name and self._folder.with_name(first).exists()
+
+
+def _is_starting(snapshot: Snapshot) -> bool:
+    """The other nodes may not all be known yet."""
+    started = snapshot.report.started_at
+    young = started is not None and snapshot.now - started.timestamp() < YOUNG_RUN_SECONDS
+    return young and snapshot.report.state == "running"

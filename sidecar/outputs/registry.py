@@ -9,7 +9,7 @@ from sidecar.record.archive import outbox_name
 from sidecar.settings import Settings
 
 
-def destinations(settings: Settings, record: Path) -> Iterator[Output]:
+def destinations(settings: Settings, record: Path, *, has_peers: bool = False) -> Iterator[Output]:
     """The files and the receivers. `record` is the run's folder."""
     if settings.report:
         yield ReportFile(Path(settings.report))
@@ -19,10 +19,10 @@ def destinations(settings: Settings, record: Path) -> Iterator[Output]:
         from sidecar.outputs.textfile import Textfile
 
         yield Textfile(Path(settings.textfile))
-    yield from receivers(settings, record)
+    yield from receivers(settings, record, has_peers=has_peers)
 
 
-def receivers(settings: Settings, record: Path | None = None) -> Iterator[QueuedOutput]:
+def receivers(settings: Settings, record: Path | None = None, *, has_peers: bool = False) -> Iterator[QueuedOutput]:
     """The outputs that send to another program. Without `record`, what is waiting is kept only in memory."""
 
     def outbox(option: str, number: int) -> Path | None:
@@ -43,4 +43,4 @@ def receivers(settings: Settings, record: Path | None = None) -> Iterator[Queued
     if settings.pushgateway:
         from sidecar.outputs.pushgateway import Pushgateway
 
-        yield Pushgateway(settings.pushgateway)
+        yield Pushgateway(settings.pushgateway, may_share_host=has_peers)

@@ -18,14 +18,13 @@ FORMAT = 1
 EVENTS, REPORT, SERIES = "events.jsonl", "report.json", "series.json"
 LOG, OLDER_LOG = "sidecar.log", "sidecar.log.1"
 MAX_FIRST_EVENT_BYTES = 1 << 20
-SHORTEST_ID_END = 4
 SILENT_SECONDS = 120.0
 """A live monitor rewrites its report far more often than this."""
 _OUTBOX = r"outbox-[a-z]+-\d+\.json"
 _FILE = "|".join([*map(re.escape, (EVENTS, REPORT, SERIES, LOG, OLDER_LOG)), _OUTBOX])
 OUR_FILE = re.compile(rf"{_FILE}|\.(?:{_FILE})\.[0-9a-f]+\.tmp")
 """The names of all that we write in a run's folder, with the drafts that a kill can leave."""
-_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,}")
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,}")
 
 Content = TypeVar("Content")
 
@@ -83,22 +82,6 @@ def run_folders(state: Path) -> list[Path]:
         raise UserError(f"Cannot read the runs in {state}: {error.strerror}.") from None
 
 
-def find_run(state: Path, wanted: str | None, now: float) -> tuple[Path, Report]:
-    """The latest run with that id or name, or else the latest whose id begins or ends so."""
-    folders, abbreviated = run_folders(state), None
-    for folder in sorted(folders, key=lambda folder: folder.name != wanted):
-        if report := read_report(folder, now):
-            if not wanted or wanted in (folder.name, report.run):
-                return folder, report
-            if _abbreviates(wanted, folder.name) and not abbreviated:
-                abbreviated = folder, report
-    if abbreviated:
-        return abbreviated
-    if wanted and folders:
-        raise UserError(f"No run in {state} has the id or name {wanted!r}. `sidecar runs` lists them.")
-    raise UserError(f"No run is recorded in {state}. `sidecar watch` and `sidecar attach` record theirs.")
-
-
 def read_report(folder: Path, now: float) -> Report | None:
     """The run as last recorded, rebuilt from its events if the report is damaged. None if nothing is left."""
     _refuse_newer_format(folder)
@@ -119,12 +102,8 @@ def read_json(path: Path, kind: type[Content]) -> Content | None:
 
 def folders_in(runs: Path) -> list[Path]:
     """Ids tell the start only to the second; within one, the folder that was written last is the newer."""
-    folders = [folder for folder in runs.iterdir() if _RUN_ID.fullmatch(folder.name)]
+    folders = [folder for folder in runs.iterdir() if RUN_ID.fullmatch(folder.name)]
     return sorted(folders, key=lambda folder: (folder.name.rpartition("-")[0], _written_at(folder)), reverse=True)
-
-
-def _abbreviates(part: str, run_id: str) -> bool:
-    return run_id.startswith(part) or (len(part) >= SHORTEST_ID_END and run_id.endswith(part))
 
 
 def _written_at(folder: Path) -> float:

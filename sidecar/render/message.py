@@ -51,10 +51,12 @@ def body(news: Announcement, report: Report, limit: int) -> str:
     """Every line begins with our own words, so that log text cannot begin a heading, a quote or a command."""
     incident = news.incident
     if news.event == "resolved":
-        return _cut(f"Over: {inert(incident.summary)}\n{_run_line(report, report.progress.step, None)}", limit)
+        return _cut(
+            f"Over: {inert(incident.summary)}\n{_run_line(report, incident, report.progress.step, None)}", limit
+        )
     what = [
         f"What: {inert(incident.summary)}",
-        _run_line(report, incident.step, incident.rank),
+        _run_line(report, incident, incident.step, incident.rank),
         f"Job: {_job_state(report)}",
     ]
     why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
@@ -70,8 +72,9 @@ def evidence_lines(incident: Incident) -> list[str]:
     return [f"│ {inert(line, MAX_EVIDENCE_CHARS)}" for line in lines]
 
 
-def _run_line(report: Report, step: int | None, rank: int | None) -> str:
-    facts = {"Run:": report.run, "host": report.host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
+def _run_line(report: Report, incident: Incident, step: int | None, rank: int | None) -> str:
+    host = incident.host if incident.run_id else report.host
+    facts = {"Run:": report.run, "host": host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
     if facts.get("job_id") in (report.run, report.run_id):
         facts.pop("job_id", None)
     return inert(", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, "")))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from sidecar.incidents.resume import without_resume_advice
-from sidecar.model import Incident, Report
+from sidecar.model import Incident, JobReport, Report
 from sidecar.render import words
 from sidecar.render.style import Style
 
@@ -46,6 +46,12 @@ def notice(incident: Incident, style: Style) -> str:
     return text + remark(incident.advice, style) if incident.failing and incident.advice else text
 
 
+def job_notice(job: JobReport, style: Style) -> str:
+    """Never wrapped, so that it can be found whole in every node's log."""
+    role = "failed" if job.root_cause else "healthy"
+    return style.paint(f"sidecar: {words.printable(words.job_outcome(job))}", role) + "\n"
+
+
 def _wrapped(text: str, style: Style) -> str:
     text = words.printable(text)
     if not style.columns:
@@ -73,7 +79,8 @@ def verdict(report: Report, style: Style, *, in_job_log: bool = False, recorded:
         for part in textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=heading != "Checkpoint"):
             lines.append(f"{margin}  {style.paint(shown.ljust(_HEADING_WIDTH), 'heading')}{part}")
             shown = ""
-    return "\n".join(lines) + "\n"
+    joint = job_notice(report.job, style) if report.job and report.job.root_cause else ""
+    return joint + "\n".join(lines) + "\n"
 
 
 def headline(report: Report) -> str:
@@ -117,6 +124,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
             text = _PADDING.sub(r"\1\1", evidence.text.strip())
             text = text if len(text) <= MAX_EVIDENCE_CHARS else text[: MAX_EVIDENCE_CHARS - 1] + "…"
             yield "Evidence", f"{words.place(evidence)}: {text}"
+    elif report.job and report.job.root_cause:
+        yield "What to do", words.advice(report.job.root_cause)
     elif report.checkpoints:
         yield "Checkpoint", report.resume_advice
     for incident in others[:MAX_OTHER_INCIDENTS]:

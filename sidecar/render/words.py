@@ -2,7 +2,7 @@
 
 import re
 
-from sidecar.model import Attempt, Evidence, Incident, Kind, Number, Progress, Report
+from sidecar.model import Attempt, Evidence, Incident, JobReport, Kind, Number, Progress, Report
 from sidecar.text import at_step, elapsed
 
 MAX_TRIALS_NAMED = 3
@@ -54,6 +54,20 @@ def described(incident: Incident) -> str:
     return f"{incident.summary} [{', '.join(notes)}]" if notes else incident.summary
 
 
+def origin(incident: Incident) -> str:
+    """Such as " on n2, rank 11". Empty for a failure that no one node is known to have caused."""
+    if not incident.host:
+        return ""
+    return f" on {incident.host}" + ("" if incident.rank is None else f", rank {incident.rank}")
+
+
+def job_outcome(job: JobReport) -> str:
+    """The joint verdict. It holds nothing of the node that prints it, so that all print the same."""
+    if cause := job.root_cause:
+        return f"job {job.id} has failed: {cause.kind}{origin(cause)}: {cause.summary}"
+    return f"job {job.id} goes on: no node has a failure now."
+
+
 def advice(incident: Incident) -> str:
     unsaid = incident.retryable and incident.failing and "retry" not in incident.advice.lower()
     return incident.advice + " A retry may help." if unsaid else incident.advice
@@ -94,6 +108,8 @@ def unseen(report: Report) -> str:
     if report.progress.loss is not None:
         return ""
     codes = {spot.code for spot in report.blind_spots}
+    if report.job and "no_loss" not in codes:  # another node shows it
+        return ""
     return "no output was visible" if codes & {"no_output", "output_not_visible"} else "no loss was visible"
 
 

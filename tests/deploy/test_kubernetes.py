@@ -9,8 +9,8 @@ import yaml
 
 from deploy.kubernetes.generate import DASHBOARDS, FOLDER, ROUTING, RULES, manifests
 from sidecar import __version__
+from sidecar.incidents.causes import EXIT_FINAL, EXIT_RETRYABLE
 from sidecar.monitor.publisher import DELIVERY_SECONDS
-from sidecar.monitor.stop import EXIT_FINAL, EXIT_RETRYABLE
 from sidecar.relay.capture_folder import MAX_LOG_BYTES
 from sidecar.settings import OPTIONS, load_settings, split_address
 from tests.cluster.kube import MANIFESTS, container, watcher_of

@@ -7,7 +7,7 @@ import pytest
 from sidecar.guard import Guard
 from sidecar.monitor.plan import make_plan
 from sidecar.monitor.publisher import Publisher
-from sidecar.record.archive import find_run
+from sidecar.record.jobs import find_run
 from sidecar.render.style import Style
 from sidecar.settings import Settings
 from tests.live import get, stepping, until

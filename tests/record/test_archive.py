@@ -6,7 +6,8 @@ import pytest
 
 from sidecar.model import UserError
 from sidecar.record import archive
-from sidecar.record.archive import EVENTS, REPORT, SERIES, find_run, read_report, read_series, run_folder
+from sidecar.record.archive import EVENTS, REPORT, SERIES, read_report, read_series, run_folder
+from sidecar.record.jobs import find_run
 from tests.live import FIXTURES
 from tests.record.recording import RUN_ID, recorded
 from tests.replay import START

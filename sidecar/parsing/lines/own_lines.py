@@ -18,6 +18,7 @@ _OPENINGS = (
     r"\d{4}-\d\d-\d\dT[\d:.]+Z (?:DEBUG|INFO|WARNING|ERROR|CRITICAL) [\w.]+:",
     r"watching [^\r\n]{1,200}; status and metrics at |Stopping the job for \w+: |Could not stop process \d",
     r"The job will be stopped for \w+ in |Resume from /",
+    rf"job [^\r\n]{{1,200}}? (?:has failed: (?:{_KIND})\b|goes on: )",
     r"Waiting up to \S+ s for Prometheus|Gave up waiting for a receiver|A part of sidecar failed",
     r"the monitor (?:did not finish|keeps crashing)|some of the job's output could not be written",
     # This one goes on in any words, so only its place tells it from "the storage sidecar: warning: …".

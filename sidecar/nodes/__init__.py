@@ -1,0 +1,1 @@
+"""One verdict for a job on several nodes, reached through a folder that they share."""
