@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -233,10 +232,7 @@ class Engine:
         self._last_blocks.append(block)
         if self._history:
             self._history.add_block(block)
-        findings = self.guard.call("FailureReader", log.failures.read, block) or []
-        if block.own_lines and log.own_verdicts:
-            verdicts = self.guard.call("OwnVerdictReader", log.own_verdicts.read, block) or []
-            findings = sorted(findings + verdicts, key=itemgetter(0))
+        findings = self.guard.call("FailureReader", log.read_failures, block) or []
         readings = self.guard.call("ProgressReader", log.progress.read, block, [at for at, _ in findings]) or []
         self._judge_parsed(log.in_order(block, readings, findings))
         if self.job.live:

@@ -56,7 +56,7 @@ class _Leap:
 
 
 @dataclass(slots=True)
-class _Series:
+class _RecentLosses:
     """The recent values of one loss from one origin."""
 
     name: str
@@ -117,7 +117,7 @@ class LossSpikeDetector(Detector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._series: FIFOCache[tuple[Origin, str], _Series] = FIFOCache(MAX_ORIGINS)
+        self._series: FIFOCache[tuple[Origin, str], _RecentLosses] = FIFOCache(MAX_ORIGINS)
         self._reported_to = -1
         self._calm = 0
 
@@ -131,7 +131,7 @@ class LossSpikeDetector(Detector):
         key = step.origin, name
         series = self._series.get(key)
         if series is None or step.stage != series.last.stage:
-            series = self._series[key] = _Series(name, step)
+            series = self._series[key] = _RecentLosses(name, step)
             is_repeat = False
         elif step.earlier and step.earlier.losses is not None and name == next(iter(step.losses)):
             losses, steps = step.earlier.losses, step.earlier.steps
@@ -149,7 +149,7 @@ class LossSpikeDetector(Detector):
             if leap and not leap.reported and leap.values[-1] > UNFINISHED_FACTOR * series.ceiling:
                 self._report(series, leap, series.last, "The run ended before it came back.")
 
-    def _take_stretch(self, series: _Series, losses: Column, steps: "Column | None") -> None:
+    def _take_stretch(self, series: _RecentLosses, losses: Column, steps: "Column | None") -> None:
         """No leap begins in a stretch, but a long one may end there."""
         if series.leap:
             is_back = losses <= series.leap.back_below
@@ -164,7 +164,7 @@ class LossSpikeDetector(Detector):
         series.extend(losses)
         self._calm_down(len(losses))
 
-    def _judge(self, series: _Series, step: Step, value: float) -> None:
+    def _judge(self, series: _RecentLosses, step: Step, value: float) -> None:
         factor = EXPLOSION_FACTOR if len(series.values) >= MIN_READINGS else EARLY_EXPLOSION_FACTOR
         exploded = bool(series.values) and value > factor * max(series.ceiling, 1)
         # A running mean starts each epoch from a single batch.
@@ -179,7 +179,7 @@ class LossSpikeDetector(Detector):
             series.leap = _Leap(series.last, step, level, back_below, step)
         self._follow(series, series.leap, step, value, exploded)
 
-    def _follow(self, series: _Series, leap: _Leap, step: Step, value: float, exploded: bool) -> None:
+    def _follow(self, series: _RecentLosses, leap: _Leap, step: Step, value: float, exploded: bool) -> None:
         leap.values.append(value)
         if value > leap.peak.losses[series.name]:
             leap.peak = step
@@ -204,7 +204,7 @@ class LossSpikeDetector(Detector):
             self.store.resolve(KEY)
         self._calm += readings
 
-    def _report(self, series: _Series, leap: _Leap, latest: Step, reason: str) -> None:
+    def _report(self, series: _RecentLosses, leap: _Leap, latest: Step, reason: str) -> None:
         leap.reported = True
         if leap.first.position <= self._reported_to:  # another rank or file tells of the same steps
             return

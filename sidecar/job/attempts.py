@@ -8,7 +8,7 @@ from typing import Literal
 from cachetools import FIFOCache
 
 from sidecar.job.steps import MAX_ORIGINS, Step, StepTracker
-from sidecar.model import Attempt, Kind
+from sidecar.model import Attempt, Kind, Role
 from sidecar.observations import Reading
 from sidecar.observations.errors import Finding, Milestone
 from sidecar.parsing.names import MAX_LOSS_NAMES, RAY_TAG, TRIAL_TAG
@@ -45,6 +45,8 @@ class AttemptState:
         self.step_of_last_loss: int | None = None
         self.advances = 0
         self.has_errors = False
+        self.is_guess = False
+        """Only a line that looks like a start began it, as the first of an evaluation may."""
         self.ended_at: datetime | None = None
         self.curves: FIFOCache[tuple[str, int | None], _Curve] = FIFOCache(MAX_ORIGINS)
         self.validation_losses: FIFOCache[str, float] = FIFOCache(MAX_LOSS_NAMES)
@@ -60,7 +62,7 @@ class AttemptState:
 
     @property
     def is_proven(self) -> bool:
-        return self.start != "loop" or self.advances >= STEPS_AS_PROOF
+        return not self.is_guess or self.advances >= STEPS_AS_PROOF
 
 
 class AttemptTracker:
@@ -121,9 +123,9 @@ class AttemptTracker:
         elif tag := RAY_TAG.search(reading.text):
             self._enter(tag[1], announced=len(self._by_name) > 1 or (self.current.name or tag[1]) != tag[1])
         elif self._announced and (reading.losses or reading.epoch is not None or self._announced[1]):
-            self._begin(*self._announced)
+            self._begin(*self._announced, is_guess=self._announced[0] == "launch")
         elif reading.losses and (start := self._start_shown_by(reading)):  # a bare bar may be an evaluation's
-            self._begin(start)
+            self._begin(start, is_guess=self._after_error is None)
         return self.current
 
     def note_step(self, attempt: AttemptState, step: Step) -> None:
@@ -157,14 +159,16 @@ class AttemptTracker:
         if finding.fatality == "handled" or finding.exit_code == 0:
             return
         is_traceback = finding.traceback_origin in ("top", "inside")
-        if self._announced and (self._announced[1] or (is_traceback and self._announced[0] == "launch")):
+        # A slow rank may still be starting when it loses the one that crashed.
+        is_own_crash = is_traceback and finding.role is Role.CAUSE and finding.kind is not Kind.COLLECTIVE_FAILURE
+        if self._announced and (self._announced[1] or (is_own_crash and self._announced[0] == "launch")):
             self._begin(*self._announced)
         elif finding.kind is Kind.TERMINATED and self._after_error == "launch" and self._alive_after_error:
             self._begin("launch")  # what was stopped had started after the last process ended
         self.current.has_errors, self._steps_since_error = True, 0
         if finding.traceback_origin == "top" or finding.exit_code or finding.fatality == "fatal":
             self._after_error, self._alive_after_error = "launch", False
-        elif is_traceback and not self._after_error:
+        elif (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
             self._after_error = "loop"
 
     def note_milestone(self, milestone: Milestone) -> None:
@@ -227,13 +231,13 @@ class AttemptTracker:
             self.current.announced |= self.current.name is not None
             self._begin("trial", name)
 
-    def _begin(self, start: Start, name: str | None = None) -> None:
+    def _begin(self, start: Start, name: str | None = None, *, is_guess: bool = False) -> None:
         if self._closed:
             return
         self._announced, self._after_error = None, None
         if not (self.current.is_empty and self.current.name is None):
             self.current = AttemptState(max(self.all) + 1, start)
-            self.all[self.current.number] = self.current
+            self.all[self.current.number], self.current.is_guess = self.current, is_guess
         if len(self.all) > MAX_ATTEMPTS:
             self._by_name.pop(self.all.pop(min(self.all)).name or "", None)
         if name:
@@ -241,6 +245,7 @@ class AttemptTracker:
 
     def _name(self, attempt: AttemptState, name: str, *, announced: bool) -> None:
         attempt.name, attempt.announced, self._announced = name, announced, None
+        attempt.is_guess = False
         if attempt.start == "loop":
             attempt.start = "trial"
         self._by_name[name] = attempt

@@ -104,7 +104,7 @@ class Count(NamedTuple):
     """The step has been seen to start again."""
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     position: int = 0
     number: int | None = None
     epoch: int | float | None = None
@@ -127,7 +127,7 @@ class StepTracker:
         self._epoch: int | float | None = None
         self._total_epochs: int | None = None
         self._values = _LatestValues()
-        self._place = _Place()
+        self._place = _Position()
         self._counters: FIFOCache[Origin, StepCounter] = FIFOCache(MAX_ORIGINS)
         self._leader: StepCounter | None = None
         self._log_has_own_numbering = False
@@ -211,7 +211,7 @@ class StepTracker:
             counter.count = max(counter.count, total + 1)
             self._log_has_own_numbering |= leader.from_file
         self._log_has_own_numbering |= counter.restarts and not counter.from_file
-        self._place = _Place(counter.count, counter.step, counter.epoch, counter.stage)
+        self._place = _Position(counter.count, counter.step, counter.epoch, counter.stage)
         is_first = (self._step is None and counter.step is not None) or self.steps_total is None
         is_news = counter is leader or is_first or counter.count > total
         # At the same step a log says more than a file, and in the user's own numbers.
@@ -234,13 +234,13 @@ class StepTracker:
     def _take_unnumbered(self, counter: StepCounter, reading: Reading) -> bool:
         """Takes values without a step, as when a bar on stderr counts and stdout has the losses. False if they lag."""
         if counter.from_file:
-            self._place = _Place(counter.count, None, counter.epoch, counter.stage)
+            self._place = _Position(counter.count, None, counter.epoch, counter.stage)
             if self._values.giver not in (None, counter):
                 return False
         else:
             counter.count = self.steps_total or 0
             epoch = self._epoch if counter.epoch is None else counter.epoch
-            self._place = _Place(counter.count, self._step, epoch, counter.stage)
+            self._place = _Position(counter.count, self._step, epoch, counter.stage)
         if reading.epoch is not None and (self._epoch is None or not counter.from_file):
             self._epoch = reading.epoch
         self._values.take(counter, reading)

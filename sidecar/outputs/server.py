@@ -104,7 +104,7 @@ class Server(Output):
         self._tried_at = time.monotonic()
         for port in self._ports:
             try:
-                listener = _Listener(self._host, port, self)
+                listener = _HttpServer(self._host, port, self)
             except OSError as error:
                 self._problem = f"Cannot listen on {self._host}:{port}: {error.strerror}. The job runs all the same."
                 continue
@@ -163,7 +163,7 @@ def _names_loopback(host_header: str) -> bool:
         return False
 
 
-class _Listener(socketserver.ThreadingTCPServer):
+class _HttpServer(socketserver.ThreadingTCPServer):
     """The listening socket, with a cap on open connections."""
 
     allow_reuse_address = daemon_threads = True
@@ -193,7 +193,7 @@ class _Listener(socketserver.ThreadingTCPServer):
 
 
 class _Request(BaseHTTPRequestHandler):
-    server: _Listener
+    server: _HttpServer
 
     def handle(self) -> None:
         """Reads the whole head first, within one deadline and size: the base class bounds neither."""

@@ -12,6 +12,7 @@ from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.lines.splitter import LineSplitter
 from sidecar.parsing.progress.reader import ProgressReader
+from sidecar.parsing.relaunches import RelaunchReader
 
 QUOTED_CHARS = 80
 """Enough of an observation's text to find it again in its line."""
@@ -25,8 +26,17 @@ class LogParser:
     ) -> None:
         self.lines = LineSplitter(source, mask)
         self.failures = FailureReader(signatures, source, mask=mask, explain=explain)
-        self.own_verdicts = None if live else OwnVerdictReader()
+        self._saved_log_readers = None if live else (OwnVerdictReader(), RelaunchReader())
         self.progress = ProgressReader(source, signatures.progress_formats, explain=explain)
+
+    def read_failures(self, block: Block) -> list[tuple[int, Observation]]:
+        """The errors and milestones in the block. Only a saved log can hold our verdicts, or earlier launches."""
+        findings = self.failures.read(block)
+        if self._saved_log_readers:
+            verdicts, relaunches = self._saved_log_readers
+            if more := verdicts.read(block) + relaunches.read(block, findings):
+                return sorted(findings + more, key=itemgetter(0))
+        return findings
 
     @staticmethod
     def in_order(block: Block, readings: Placed, findings: Placed) -> list[Observation]:

@@ -24,7 +24,7 @@ Texts = frozenset[str]
 _ANYTHING: Texts = frozenset({""})
 
 
-class _Part(NamedTuple):
+class _PatternPart(NamedTuple):
     """Every match of this part of a pattern holds one of `texts`; if `exact`, it is one of them."""
 
     texts: Texts = _ANYTHING
@@ -55,14 +55,14 @@ class _Parser:
     def __init__(self, pattern: str) -> None:
         self._pattern, self._at, self._caseless = pattern, 0, is_caseless(pattern)
 
-    def alternatives(self) -> _Part:
+    def alternatives(self) -> _PatternPart:
         branches = [self._sequence()]
         while self._pattern.startswith("|", self._at):
             self._at += 1
             branches.append(self._sequence())
-        return _Part(frozenset().union(*(b.texts for b in branches)), all(b.exact for b in branches))
+        return _PatternPart(frozenset().union(*(b.texts for b in branches)), all(b.exact for b in branches))
 
-    def _sequence(self) -> _Part:
+    def _sequence(self) -> _PatternPart:
         choices: list[Texts] = []
         run = _ANYTHING
         while self._at < len(self._pattern) and self._pattern[self._at] not in "|)":
@@ -72,22 +72,22 @@ class _Parser:
             else:
                 choices += [run, part.texts]
                 run = part.texts if part.exact else _ANYTHING
-        return _Part(max([*choices, run], key=_rarity), exact=not choices)
+        return _PatternPart(max([*choices, run], key=_rarity), exact=not choices)
 
-    def _repeated(self, part: _Part) -> _Part:
+    def _repeated(self, part: _PatternPart) -> _PatternPart:
         if not (repeat := _REPEAT.match(self._pattern, self._at)):
             return part
         self._at = repeat.end()
         if repeat[0][0] == "?" and part.exact:
-            return _Part(part.texts | _ANYTHING, exact=True)
-        return _Part(part.texts) if repeat[0][0] == "+" or int(repeat["least"] or 0) else _Part()
+            return _PatternPart(part.texts | _ANYTHING, exact=True)
+        return _PatternPart(part.texts) if repeat[0][0] == "+" or int(repeat["least"] or 0) else _PatternPart()
 
-    def _atom(self) -> _Part:
+    def _atom(self) -> _PatternPart:
         found = _TOKEN.match(self._pattern, self._at)
         assert found
         token, self._at = found[0], found.end()
         if token in ("^", "$", r"\b", r"\B") or (token[0] == "(" and token[-1] == ")"):
-            return _Part(exact=True)
+            return _PatternPart(exact=True)
         if token[0] == "(":
             group = self.alternatives()
             self._at += 1
@@ -96,12 +96,12 @@ class _Parser:
             return self._one_of(token[1:-1])
         if (len(token) == 1 and token != ".") or (len(token) == 2 and token[0] == "\\" and not token[1].isalnum()):
             return self._one_of(token[-1])
-        return _Part()
+        return _PatternPart()
 
-    def _one_of(self, characters: str) -> _Part:
+    def _one_of(self, characters: str) -> _PatternPart:
         if not self._caseless:
-            return _Part(frozenset(characters), exact=True)
+            return _PatternPart(frozenset(characters), exact=True)
         # Hyperscan folds the case of ASCII letters only.
         if any(not c.isascii() and c.lower() != c.upper() for c in characters):
-            return _Part()
-        return _Part(frozenset(characters.lower()), exact=True)
+            return _PatternPart()
+        return _PatternPart(frozenset(characters.lower()), exact=True)

@@ -162,6 +162,33 @@ def test_a_restart_that_succeeds_is_healthy_and_tells_of_the_earlier_failure():
     assert verdict(report, Style()).splitlines()[1].startswith("  Earlier        attempt 1, nan_loss")
 
 
+@pytest.mark.parametrize("size", [9, 10_000])
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        (MISSING, ["failed", "failed"]),
+        (steps(), ["failed", "healthy"]),
+        (RESET, ["failed"]),
+        ("loss 0.3\n", ["failed"]),
+    ],
+    ids=["another crash", "training", "a slow rank that loses its peer", "an evaluation"],
+)
+def test_a_launch_that_is_appended_after_a_crash_is_known_by_the_logs_first_line(size, then, expected):
+    opening = "INFO 08-17 19:{}:57 Automatically detected platform cuda.\n"
+    log = opening.format(18) + CRASH.format("KeyError: 'params'") + opening.format(29) + then
+    assert statuses(scan(*(log[at : at + size] for at in range(0, len(log), size)))) == expected
+
+
+@pytest.mark.parametrize("error", [MISSING, MISSING.replace("<module>", "fit"), "RuntimeError: CUDA out of memory.\n"])
+def test_a_job_that_catches_its_error_and_starts_again_is_never_failing(error):
+    job = Replay()
+    for line in (steps() + error + steps(1, 9)).splitlines():
+        job.print(line)
+        job.wait(1)
+        assert job.report.status != "failed"
+    assert statuses(job.report) == ["failed", "healthy"]
+
+
 def test_an_evaluations_bar_after_a_crash_is_no_restart():
     bar = "".join(f"{10 * n}%|##  | {n}/10 [00:01<00:01,  2.00it/s]\n" for n in range(1, 11))
     assert scan(steps() + MISSING + bar).status == "failed"

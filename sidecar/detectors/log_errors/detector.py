@@ -42,7 +42,7 @@ _FIRST_OUTCOMES = {
 }
 
 
-class _Message(NamedTuple):
+class _PlacedFinding(NamedTuple):
     """A finding, with where the job stood when it was printed."""
 
     finding: Finding
@@ -66,7 +66,7 @@ class LogErrorDetector(Detector):
         self._errors: dict[str, LoggedError] = {}
         self._pending: dict[str, LoggedError] = {}
         """The errors that the job has not got past. Under `scan`, only those of the log being read."""
-        self._held: dict[tuple[str, int], _Message] = {}
+        self._held: dict[tuple[str, int], _PlacedFinding] = {}
         """Plain exceptions, by source and traceback, while the rest of the traceback may yet say more."""
         self._last_error_line = 0
         self._oom_ruled_out = False
@@ -125,8 +125,8 @@ class LogErrorDetector(Detector):
                 self._resolve(error, "The job went on after it.")
         self._escalate_pending("The attempt made no progress after it.")
 
-    def _message(self, finding: Finding) -> _Message:
-        return _Message(finding, self.job.progress.step, self.job.lifecycle, self._stage())
+    def _message(self, finding: Finding) -> _PlacedFinding:
+        return _PlacedFinding(finding, self.job.progress.step, self.job.lifecycle, self._stage())
 
     def _stage(self) -> Stage | None:
         """None between the stages, and where no step has been read: the log may only be in a format that we lack."""
@@ -261,7 +261,7 @@ class LogErrorDetector(Detector):
         for message in held.values():
             self._judge(message)
 
-    def _judge(self, message: _Message) -> None:
+    def _judge(self, message: _PlacedFinding) -> None:
         finding, lifecycle = message.finding, message.lifecycle
         if finding.fatality != "handled":
             if _is_shutdown_noise(finding, lifecycle):
@@ -344,7 +344,7 @@ class LogErrorDetector(Detector):
         """The pending errors that are critical, or may yet be."""
         return [error for error in self._pending.values() if not error.handled]
 
-    def _add(self, finding: Finding, message: _Message, outcome: str) -> None:
+    def _add(self, finding: Finding, message: _PlacedFinding, outcome: str) -> None:
         key = key_of(finding)
         error = self._pending.get(key)
         if error is None:

@@ -50,14 +50,14 @@ class FrameMeaning(StrEnum):
     """Runs whether or not the job advances, so it is no sign of life and will not end a wait."""
 
 
-class _Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _FrameEntry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     id: str
     means: FrameMeaning
     matches: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
 
 
-class FrameRule(_Rule, frozen=True, kw_only=True):
+class FrameRule(_FrameEntry, frozen=True, kw_only=True):
     """`function` must match a whole name, with or without its class. `file` and `code` may match anywhere."""
 
     function: str = ""
@@ -86,7 +86,7 @@ class FrameRule(_Rule, frozen=True, kw_only=True):
         return self.fits(Frame(parts[1], parts[2], int(parts[3]), parts[4]))
 
 
-class TaskRule(_Rule, frozen=True, kw_only=True):
+class TaskRule(_FrameEntry, frozen=True, kw_only=True):
     """`pattern` is searched in a thread's name, or in a process's name followed by its command line."""
 
     pattern: str
