@@ -260,12 +260,20 @@ class Engine:
                 return
             if self._history:
                 self.guard.call("TrainingCurves", self._history.training.add, step, self.job)
+            self._judge_windows(step)
             observation = step
         else:
             self.job.note(observation)
         for group in self._detectors.of(observation.origin.attempt if isinstance(observation, Step) else self._attempt):
             group.observe(observation)
         self._share_incidents()
+
+    def _judge_windows(self, step: Step) -> None:
+        attempt = self.job.attempts.all.get(step.origin.attempt, self.job.attempts.current)
+        for window in self.guard.call("LossWindows", attempt.loss_windows.take, step) or ():
+            for group in self._detectors.of(step.origin.attempt):
+                group.observe(window)
+            self._share_incidents()
 
     def _call_detectors(self, call: Callable[[Detector], None]) -> None:
         self._detectors.call(self._attempt, call)

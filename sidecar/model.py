@@ -19,6 +19,8 @@ class UserError(Exception):
 class Kind(StrEnum):
     NAN_LOSS = "nan_loss"
     NAN_GRADIENT = "nan_gradient"
+    DIVERGENCE = "divergence"
+    NOT_LEARNING = "not_learning"
     DEVICE_ASSERT = "device_assert"
     SEGFAULT = "segfault"
     DATALOADER_STALL = "dataloader_stall"
@@ -36,13 +38,14 @@ class Kind(StrEnum):
     EXCEPTION = "exception"
     EXIT_ERROR = "exit_error"
     LOSS_SPIKE = "loss_spike"
+    NAN_VALIDATION = "nan_validation"
     SLOWDOWN = "slowdown"
     GPU_THROTTLED = "gpu_throttled"
 
 
-WARNING_ONLY_KINDS = frozenset({Kind.LOSS_SPIKE, Kind.SLOWDOWN, Kind.GPU_THROTTLED})
+WARNING_ONLY_KINDS = frozenset({Kind.LOSS_SPIKE, Kind.NAN_VALIDATION, Kind.SLOWDOWN, Kind.GPU_THROTTLED})
 STALL_KINDS = frozenset({Kind.DATALOADER_STALL, Kind.HANG})
-LEARNING_KINDS = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT})
+LEARNING_KINDS = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.DIVERGENCE, Kind.NOT_LEARNING})
 """These ruin one trial's model, and leave the process able to run the next."""
 RETRYABLE_KINDS = frozenset(
     {Kind.DATALOADER_STALL, Kind.HANG, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, Kind.GPU_HARDWARE}
@@ -53,6 +56,8 @@ CAUSAL_ORDER = (
     Kind.GPU_HARDWARE,
     Kind.NAN_LOSS,
     Kind.NAN_GRADIENT,
+    Kind.DIVERGENCE,
+    Kind.NOT_LEARNING,
     Kind.DEVICE_ASSERT,
     Kind.SHM_EXHAUSTED,
     Kind.DISK_FULL,

@@ -95,6 +95,22 @@ groups:
           summary: "The gradients of {{ $labels.run }} on {{ $labels.host }} are not finite."
           runbook: docs/incidents.md#nan_gradient
 
+      - alert: TrainingDivergence
+        expr: sidecar:run_cause{kind="divergence"}
+        labels:
+          severity: critical
+        annotations:
+          summary: "The loss of {{ $labels.run }} on {{ $labels.host }} has diverged."
+          runbook: docs/incidents.md#divergence
+
+      - alert: TrainingNotLearning
+        expr: sidecar:run_cause{kind="not_learning"}
+        labels:
+          severity: critical
+        annotations:
+          summary: "The loss and the gradient of {{ $labels.run }} on {{ $labels.host }} are exactly 0."
+          runbook: docs/incidents.md#not_learning
+
       - alert: TrainingDataloaderFailure
         expr: sidecar:run_cause{kind="dataloader_failure"}
         labels:

@@ -49,6 +49,31 @@ tests:
         expr: *firing
         exp_samples: []
 
+  - name: a divergence warns and then pages, zeros page, and a NaN validation loss only warns
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_run_last_seen_timestamp_seconds{run="r", run_id="1", host="a"}', values: 0+60x10}
+      - {series: 'sidecar_run_start_timestamp_seconds{run="r", run_id="1", host="a"}', values: 0x10}
+      - {series: 'sidecar_run_ended{run="r", run_id="1", host="a"}', values: 0x10}
+      - {series: 'sidecar_run_warning{run="r", run_id="1", host="a", kind="divergence"}', values: 1x4 0x5}
+      - {series: 'sidecar_run_cause_score{run="r", run_id="1", host="a", kind="divergence"}', values: 0x4 13x5}
+      - {series: 'sidecar_run_last_seen_timestamp_seconds{run="s", run_id="2", host="b"}', values: 0+60x10}
+      - {series: 'sidecar_run_start_timestamp_seconds{run="s", run_id="2", host="b"}', values: 0x10}
+      - {series: 'sidecar_run_ended{run="s", run_id="2", host="b"}', values: 0x10}
+      - {series: 'sidecar_run_warning{run="s", run_id="2", host="b", kind="nan_validation"}', values: 1x4 0x5}
+      - {series: 'sidecar_run_cause_score{run="s", run_id="2", host="b", kind="not_learning"}', values: 0x4 12x5}
+    promql_expr_test:
+      - eval_time: 3m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="TrainingWarning", host="a", severity="warning"}', value: 1}
+          - {labels: '{alertname="TrainingWarning", host="b", severity="warning"}', value: 1}
+      - eval_time: 8m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="TrainingDivergence", host="a", severity="critical"}', value: 1}
+          - {labels: '{alertname="TrainingNotLearning", host="b", severity="critical"}', value: 1}
+
   - name: a restart does not hide the crash before it
     interval: 1m
     input_series:

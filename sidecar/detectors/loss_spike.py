@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
 from cachetools import FIFOCache
+from msgspec.structs import replace
 
 from sidecar.detectors.base import Context, Detector
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
@@ -120,10 +121,13 @@ class LossSpikeDetector(Detector):
         self._series: FIFOCache[tuple[Origin, str], _RecentLosses] = FIFOCache(MAX_ORIGINS)
         self._reported_to = -1
         self._calm = 0
+        self._before_last: tuple[int, Incident | None] | None = None
+        """The position of the last leap that was reported, and the incident as it was before that."""
 
     def observe(self, observation: Observation) -> None:
         if not isinstance(observation, Step) or not observation.training:
             return
+        self._yield_to_divergence()
         step, name = observation, observation.main_loss or ""
         value = step.losses.get(name, math.nan)
         if not math.isfinite(value):
@@ -144,10 +148,24 @@ class LossSpikeDetector(Detector):
         series.last = step
 
     def finish(self) -> None:
+        self._yield_to_divergence()
         for series in self._series.values():
             leap = series.leap
             if leap and not leap.reported and leap.values[-1] > UNFINISHED_FACTOR * series.ceiling:
                 self._report(series, leap, series.last, "The run ended before it came back.")
+
+    def _yield_to_divergence(self) -> None:
+        """Takes back a leap that turned out to be the start of a divergence."""
+        if self._before_last is None:
+            return
+        position, known = self._before_last
+        rises = (i.details for i in self.job.incidents if i.kind is Kind.DIVERGENCE and "position" in i.details)
+        if any(rise["position"] <= position <= rise["last_position"] for rise in rises):
+            self._before_last = None
+            if known:
+                self.store.put(KEY, replace(known, resolved=True))
+            else:
+                self.store.withdraw(KEY)
 
     def _take_stretch(self, series: _RecentLosses, losses: Column, steps: "Column | None") -> None:
         """No leap begins in a stretch, but a long one may end there."""
@@ -208,6 +226,9 @@ class LossSpikeDetector(Detector):
         leap.reported = True
         if leap.first.position <= self._reported_to:  # another rank or file tells of the same steps
             return
+        if any(incident.kind is Kind.DIVERGENCE and not incident.resolved for incident in self.job.incidents):
+            return
+        self._before_last = leap.first.position, self.store.get(KEY)
         self._reported_to, self._calm = latest.position + 1, 0
         before, peak = leap.before.losses[series.name], leap.peak.losses[series.name]
         where = at_step(leap.first.number, rank=leap.peak.origin.rank)

@@ -195,6 +195,9 @@ class NanLossDetector(Detector):
             summary += f". It began in the gradient, whose norm was not finite{at_step(norm.number) or ' before'}"
             onset = {GRADIENT_ONSET: norm.number}
         exploded = before is not None and abs(before.value) > EXPLOSION_FACTOR * max(before.smallest, 1)
+        if rise := next((i for i in self.job.incidents if i.kind is Kind.DIVERGENCE and not i.resolved), None):
+            exploded = True
+            summary += f". It had begun to diverge{at_step(rise.step, rise.details.get('epoch')) or ' earlier'}"
         return Incident(
             kind=Kind.NAN_LOSS,
             severity=Severity.CRITICAL,

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from sidecar.detectors.base import Context, Detector
 from sidecar.detectors.blindness import BlindnessDetector
+from sidecar.detectors.divergence.detector import DivergenceDetector
+from sidecar.detectors.flat_loss import FlatLossDetector
 from sidecar.detectors.gpu import GpuDetector
 from sidecar.detectors.log_errors.detector import LogErrorDetector
 from sidecar.detectors.logged_verdict import LoggedVerdictDetector
@@ -13,11 +15,13 @@ from sidecar.detectors.loss_spike import LossSpikeDetector
 from sidecar.detectors.lost_output import LostOutputDetector
 from sidecar.detectors.nan_gradient import NanGradientDetector
 from sidecar.detectors.nan_loss import NanLossDetector
+from sidecar.detectors.nan_validation import NanValidationDetector
 from sidecar.detectors.nan_weights import NanWeightsDetector
 from sidecar.detectors.oom_kill import OomKillDetector
 from sidecar.detectors.resource_forecast import ResourceForecastDetector
 from sidecar.detectors.slowdown import SlowdownDetector
 from sidecar.detectors.stall.detector import StallDetector
+from sidecar.detectors.zero_loss import ZeroLossDetector
 from sidecar.guard import Guard
 from sidecar.incidents.store import IncidentStore, IncidentTable
 from sidecar.observations import Observation
@@ -32,7 +36,11 @@ DETECTORS: tuple[type[Detector], ...] = (
     NanLossDetector,
     NanGradientDetector,
     NanWeightsDetector,
+    NanValidationDetector,
     LossSpikeDetector,
+    DivergenceDetector,
+    ZeroLossDetector,
+    FlatLossDetector,
     StallDetector,
     SlowdownDetector,
     ResourceForecastDetector,

@@ -23,13 +23,17 @@ _AFTERMATH = frozenset({Kind.EXCEPTION, Kind.SEGFAULT, Kind.COLLECTIVE_FAILURE, 
 """What a dying job goes on to print. The other kinds never merely follow from an earlier message."""
 _AFTERMATH_OF_A_STOP = _AFTERMATH | {Kind.DATALOADER_FAILURE, Kind.CUDA_ERROR}
 _SYMPTOMS = STALL_KINDS | {Kind.COLLECTIVE_FAILURE, Kind.NATIVE_ABORT, Kind.SEGFAULT, Kind.EXCEPTION, Kind.EXIT_ERROR}
-"""Any failure can lead to these."""
+"""Any failure can lead to these..."""
+_CRASH_NOTHING = frozenset({Kind.DIVERGENCE, Kind.NOT_LEARNING})
+"""...but for these, with which a job runs on."""
 _KNOWN_CAUSES: dict[Kind, tuple[Kind, ...]] = {
     Kind.NAN_LOSS: (
         Kind.NAN_GRADIENT,
         Kind.GPU_HARDWARE,
     ),
     Kind.NAN_GRADIENT: (Kind.NAN_LOSS, Kind.GPU_HARDWARE),
+    Kind.DIVERGENCE: (Kind.GPU_HARDWARE,),
+    Kind.NOT_LEARNING: (Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.DIVERGENCE),
     Kind.DEVICE_ASSERT: (Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_HARDWARE),
     Kind.CUDA_ERROR: (Kind.DEVICE_ASSERT, Kind.GPU_HARDWARE, Kind.GPU_OOM, Kind.HOST_OOM, Kind.DATALOADER_FAILURE),
     Kind.GPU_OOM: (Kind.DEVICE_ASSERT, Kind.GPU_HARDWARE),
@@ -135,6 +139,7 @@ def _cause_of(incident: Incident, deeper: Sequence[Incident]) -> int | None:
         for other in deeper:
             if other.kind is kind and kind is not Kind.EXCEPTION:
                 return other.id
+    deeper = [other for other in deeper if other.kind not in _CRASH_NOTHING]
     if deeper and (incident.role is not Role.CAUSE or incident.kind in _SYMPTOMS):
         return deeper[0].id
     return None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sidecar.job.checkpoints import CheckpointTracker, Resumption
 from sidecar.job.known_checkpoint import KnownCheckpoint
-from sidecar.model import Checkpoint, Incident, Report
+from sidecar.model import Checkpoint, Incident, Kind, Report
 from sidecar.text import from_system, span
 
 MAX_NAMED = 3
@@ -56,7 +56,7 @@ def _advice(answer: Resumption) -> str:
 
 def _advised(incident: Incident, advice: str, *, is_specific: bool) -> Incident:
     """What a detector says about checkpoints in general gives way, since it may be wrong for this run."""
-    is_answered = (incident.failing and incident.caused_by is None) or incident.kind == "divergence"
+    is_answered = (incident.failing and incident.caused_by is None) or incident.kind is Kind.DIVERGENCE
     if incident.resolved or not is_answered:
         return incident
     own = incident.advice

@@ -7,6 +7,7 @@ from typing import Literal
 
 from cachetools import FIFOCache
 
+from sidecar.job.loss_windows import LossWindows
 from sidecar.job.steps import MAX_ORIGINS, Step, StepTracker
 from sidecar.model import Attempt, Kind, Role
 from sidecar.observations import Reading
@@ -41,6 +42,7 @@ class AttemptState:
         self.announced = start == "trial"
         """The log calls it a trial or a fold, so others will follow."""
         self.steps = StepTracker(number)
+        self.loss_windows = LossWindows()
         self.first_step: int | None = None
         self.step_of_last_loss: int | None = None
         self.advances = 0

@@ -29,9 +29,8 @@ MAX_SAMPLED_AT_ONCE = 4
 LOSS_VISIBLE_SECONDS = 60.0
 """A checkpoint is sampled if no loss was seen for this long before it."""
 
-_NAN_KINDS = ("nan_loss", "nan_gradient")
-_DIVERGENCE = "divergence"
-_SIGN_KINDS = (*_NAN_KINDS, _DIVERGENCE, "not_learning", "loss_spike")
+_NAN_KINDS = (Kind.NAN_LOSS, Kind.NAN_GRADIENT)
+_SIGN_KINDS = (*_NAN_KINDS, Kind.DIVERGENCE, Kind.NOT_LEARNING, Kind.LOSS_SPIKE)
 
 
 class Resumption(NamedTuple):
@@ -109,7 +108,7 @@ class CheckpointTracker:
 
     def note_incidents(self, incidents: Iterable[Incident]) -> None:
         unresolved = [incident for incident in incidents if not incident.resolved]
-        self._needs_answer = not self._live or any(i.failing or i.kind == _DIVERGENCE for i in unresolved)
+        self._needs_answer = not self._live or any(i.failing or i.kind is Kind.DIVERGENCE for i in unresolved)
         full = [i.first_seen for i in unresolved if i.kind is Kind.DISK_FULL and i.from_log and i.first_seen]
         self._disk_full_at = min(full).timestamp() if full else math.inf
         self._onsets = {
@@ -243,15 +242,15 @@ class CheckpointTracker:
             return self._onsets[incident.id][1]
         if known := self._known.get(incident.details.get("checkpoint", "")):
             return Moment(known.own_step, known.epoch, known.seen.saved_at)
-        return self.timeline.at_number(incident.step)
+        return self.timeline.at_number(incident.step, incident.details.get("epoch"))
 
     def _signs(self) -> Signs:
-        def onsets(*kinds: str) -> list[Moment]:
+        def onsets(*kinds: Kind) -> list[Moment]:
             return [moment for kind, moment in self._onsets.values() if kind in kinds]
 
         not_finite = self.timeline.not_finite_since
         # A spike that was still open when the loss overflowed was a divergence, too quick to be named one.
-        rises = onsets(_DIVERGENCE, "loss_spike") if onsets(*_NAN_KINDS) else onsets(_DIVERGENCE)
+        rises = onsets(Kind.DIVERGENCE, Kind.LOSS_SPIKE) if onsets(*_NAN_KINDS) else onsets(Kind.DIVERGENCE)
         return Signs(
             first=earliest(not_finite + onsets(*_SIGN_KINDS)),
             nan=earliest(not_finite + onsets(*_NAN_KINDS)),

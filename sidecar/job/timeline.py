@@ -105,11 +105,16 @@ class Timeline:
         share = (time - before.seen_at) / (after.seen_at - before.seen_at)
         return Moment(before.step + round(share * (after.step - before.step)), before.epoch, time)
 
-    def at_number(self, number: int | None) -> Moment:
-        """The latest passing of the step that the job printed so. Its time is the last at which it had not come."""
+    def at_number(self, number: int | None, epoch: float | None = None) -> Moment:
+        """The latest passing of the step that the job printed so. Its time is the last at which it had not come.
+
+        `epoch` is for a step that may lie several epochs back, in a log whose steps start again with each.
+        """
         points, index = self._points, len(self._points) - 1
         if not points:
             return Moment(number)
+        while epoch is not None and index and _has_passed(points[index - 1], number, epoch):
+            index -= 1
         if number is not None:
             index = next((i for i in range(index, -1, -1) if (points[i].number or 0) >= number), index)
             while index and _was_past(points[index - 1], points[index], number):
@@ -153,6 +158,12 @@ class Timeline:
             self._not_finite[name] = max(position, step.position), since or self.at_number(step.number)
         elif step.position > position:  # and not a file that lags behind the log
             self._not_finite.pop(name, None)
+
+
+def _has_passed(point: _Point, number: int | None, epoch: float) -> bool:
+    if point.epoch is None:
+        return False
+    return point.epoch > epoch or (point.epoch == epoch and (number is None or (point.number or 0) >= number))
 
 
 def _was_past(earlier: _Point, later: _Point, number: int) -> bool:

@@ -6,6 +6,7 @@ from sidecar.model import Attempt, Evidence, Incident, JobReport, Kind, Number, 
 from sidecar.text import at_step, elapsed
 
 MAX_TRIALS_NAMED = 3
+_WHAT_A_TRIAL_DID = {Kind.NAN_LOSS: "went NaN", Kind.DIVERGENCE: "diverged", Kind.NOT_LEARNING: "stopped learning"}
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -96,7 +97,7 @@ def trials(report: Report) -> str:
     parts = [f"{fine} of {len(attempts)} trials {'is' if fine == 1 else 'are'} fine"]
     for attempt in failed[:MAX_TRIALS_NAMED]:
         cause = causes[attempt.root_cause_id or 0]
-        what = "went NaN" if cause.kind is Kind.NAN_LOSS else f"failed with {cause.kind}"
+        what = _WHAT_A_TRIAL_DID.get(cause.kind, f"failed with {cause.kind}")
         parts.append(f"{attempt_name(attempt)} {what}{at_step(cause.step)}")
     if len(failed) > MAX_TRIALS_NAMED:
         parts.append(f"{len(failed) - MAX_TRIALS_NAMED} more failed")

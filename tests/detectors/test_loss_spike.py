@@ -34,7 +34,7 @@ def test_a_spike_of_a_negative_loss_is_seen():
 
 
 def test_an_explosion_is_reported_while_it_lasts():
-    (spike,) = spikes([*curve(100), *(1.3**n for n in range(60))])
+    (spike,) = spikes([*curve(100), *(1.3**n for n in range(22))])
     assert not spike.resolved
 
 

@@ -4,7 +4,7 @@ import os
 
 from sidecar.incidents.announcer import Announcement
 from sidecar.incidents.store import IncidentStore
-from sidecar.model import Incident, Severity
+from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import JobExit
 from sidecar.observations.checkpoints import CheckpointChecked, CheckpointCopied, CheckpointGone, CheckpointSeen
 from sidecar.render import message
@@ -107,7 +107,7 @@ def test_output_that_comes_in_batches_still_places_a_checkpoint():
 
 def test_a_finite_checkpoint_from_after_a_divergence_is_ruined():
     saving_every_ten(run := Run(), ["good"] * 4)
-    diverged = Incident(kind="divergence", severity=Severity.CRITICAL, summary="", advice="", step=30)
+    diverged = Incident(kind=Kind.DIVERGENCE, severity=Severity.CRITICAL, summary="", advice="", step=30)
     IncidentStore(run.engine.table).put("test", diverged)
     report = run.end()
     assert run.read == ["checkpoint-20"] and report.resume_from == "/out/checkpoint-20"

@@ -115,7 +115,8 @@ class BulkReader:
         # A loss on a line without a step takes the step of the line before it.
         unnumbered = [one.lines[single[one.lines]] for one in series if one.key.kind.loss and one.columns.step is None]
         if unnumbered:
-            _add_neighbours(single, series, np.concatenate(unnumbered), following=False)
+            counters = [one for one in series if not one.key.kind.loss or one.columns.step is not None]
+            _add_neighbours(single, counters, np.concatenate(unnumbered), following=False)
         return single
 
 
