@@ -41,6 +41,7 @@ class Identity(Struct, frozen=True):
     run_id: str | None = None
     host: str | None = None
     labels: dict[str, str] = {}
+    working_dir: str | None = None
 
 
 class Engine:
@@ -330,6 +331,7 @@ class Engine:
             run=self.identity.name,
             run_id=self.identity.run_id,
             host=self.identity.host,
+            working_dir=self.identity.working_dir,
             labels=self.identity.labels,
             state=self._state(),
             started_at=datetime.fromtimestamp(int(job.started_at), UTC) if job.live else None,

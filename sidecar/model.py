@@ -200,6 +200,10 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     run_id: str
     state: State
     status: Status
+    kind: Kind | None = None
+    """That of the node's own root cause."""
+    waiting: bool = False
+    """Every rank on the node only waits for a rank elsewhere."""
 
 
 class JobReport(Struct, frozen=True, kw_only=True):
@@ -219,6 +223,7 @@ class Report(Struct, frozen=True, kw_only=True):
     run: str
     run_id: str | None = None
     host: str | None = None
+    working_dir: str | None = None
     labels: dict[str, str] = {}
     state: State
     started_at: datetime | None = None
@@ -281,6 +286,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     sources_up: dict[str, bool] = {}
     to_announce: tuple[Incident, ...] | None = None
     """The job's incidents that this node is to send. None for a node on its own, which goes by its report."""
+    tells_end: bool = True
+    """False where another node tells how the job ended."""
     job_settled: bool = False
     """No other node is expected to show a better cause than `report.job` has."""
 

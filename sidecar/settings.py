@@ -229,6 +229,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         "URL", "Send alerts to this Alertmanager.", _http_url, _URLS)] = ()
     notify: Annotated[tuple[str, ...], Option(
         "APPRISE_URL", "Send messages to Slack, mail, a pager or any other Apprise service.", _unicode, _URLS)] = ()
+    notify_end: Annotated[bool, _flag(
+        "--notify also tells chat and mail, never a pager, how the run ended.")] = False
     pushgateway: Annotated[str | None, Option(
         "URL", "Push metrics to this Pushgateway.", _http_url)] = None
     textfile: Annotated[str | None, Option(

@@ -75,6 +75,7 @@ def test_a_stall_is_marked_at_the_last_step_and_a_slowdown_at_the_first_slow_one
     replay.wait(3600, tick=10)
     marks = {incident.kind: replay.engine.history().marks[incident.id] for incident in replay.report.incidents}
     assert (marks["hang"].position, marks["hang"].seconds) == (500, 900)
+    assert replay.engine.history().seconds == 4500
     assert marks["slowdown"].position == pytest.approx(400, abs=5)
 
 

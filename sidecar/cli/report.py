@@ -9,8 +9,7 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import History, Report, UserError
-from sidecar.record.archive import read_series
-from sidecar.record.jobs import find_run
+from sidecar.record.jobs import find_run, history_of
 from sidecar.render.style import Style
 from sidecar.render.verdict import report_json, verdict
 from sidecar.settings import Settings
@@ -29,8 +28,9 @@ RunArgument = Annotated[
 @with_settings("state_dir")
 def report(settings: Settings, run: RunArgument = None, as_json: JsonOption = False, html: HtmlOption = None) -> None:
     """Show a recorded run."""
-    folder, recorded = find_run(settings.state_folder, run and from_system(run), time.time())
-    show(recorded, read_series(folder).history, as_json=as_json, html=html)
+    found = find_run(settings.state_folder, run and from_system(run), time.time())
+    history = history_of(found, settings.state_folder, time.time()) if html else History()
+    show(found.report, history, as_json=as_json, html=html)
 
 
 def show(report: Report, history: History, *, as_json: bool, html: Path | None) -> None:

@@ -1,9 +1,12 @@
 """`sidecar watch`."""
 
+import contextlib
+import os
 import sys
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from sidecar.cli.options import mistakes_in_rules_and_urls, with_settings
 from sidecar.model import UserError
@@ -25,6 +28,8 @@ def watch(
     if mistakes := mistakes_in_rules_and_urls(settings):
         raise UserError("\n".join(mistakes.values()))
     plan = make_plan(settings, command, Style.of(sys.stderr))
+    with contextlib.suppress(OSError):  # the folder may have been removed
+        plan = replace(plan, working_dir=os.getcwd())
     # The arguments of `relay.main.run`, which cli/main.py calls in a process that has not imported typer.
     return {"command": command, "config": plan.to_text(), "pty": settings.pty, "set_env": not settings.no_env}
 

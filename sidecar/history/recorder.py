@@ -75,9 +75,9 @@ class HistoryRecorder:
 
     def history(self, seconds: float) -> History:
         marks = {}
-        for id, (position, seconds) in self._marks.items():
+        for id, onset in self._marks.items():
             excerpt = self._excerpts.get(id, _Excerpt("", [], 0))
-            marks[id] = Mark(position, seconds, excerpt.source, tuple(excerpt.lines))
+            marks[id] = Mark(*onset, excerpt.source, tuple(excerpt.lines))
         resources = {name: series.curve() for name, series in self._resources.items()}
         return replace(self.training.history(), resources=resources, marks=marks, seconds=round(seconds, 1))
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 import psutil
+from msgspec.structs import replace
 
 from sidecar.engine import Engine, Identity
 from sidecar.incidents.causes import exit_status_for
@@ -27,6 +28,7 @@ from sidecar.sources.checkpoints.dispatch import CheckpointWorkers
 from sidecar.sources.processes import ProcessSource
 from sidecar.sources.registry import JobSources
 from sidecar.system.process_tree import JobTree
+from sidecar.text import from_system
 
 TICK_SECONDS = 1.0
 EARLY_TICK_SECONDS = 0.3
@@ -89,6 +91,8 @@ class Monitor:
         self.engine.redactor.learn_command(plan.command)
         self.engine.redactor.learn_environment(os.environ)
         self.engine.redactor.learn_urls(settings.urls)
+        if plan.working_dir:
+            self._set_working_dir(plan.working_dir)
         if restarted:
             self._carry_on(plan)
         self._publisher = Publisher(
@@ -179,7 +183,7 @@ class Monitor:
         if isinstance(observation, JobExit):
             observation = self.stopper.explain(observation)
         if not self._job_known:
-            self._learn_secrets()
+            self._learn_from_job()
         with self._engine_lock:
             self.engine.observe(observation, self._clock())
             if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
@@ -245,13 +249,20 @@ class Monitor:
             message = f"The {' and '.join(unread)} could not be read to their end in time."
             self.engine.add_blind_spot(BlindSpot("unread", message))
 
-    def _learn_secrets(self) -> None:
-        """Under `attach`, the job's command line is known only once the job is found."""
+    def _learn_from_job(self) -> None:
+        """Under `attach`, the job's command line and folder are known only once the job is found."""
         if job := self._tree.root:
             self._job_known = True
             with contextlib.suppress(psutil.Error, OSError):
                 self.engine.redactor.learn_command(job.cmdline())
                 self.engine.redactor.learn_environment(job.environ())
+            with contextlib.suppress(psutil.Error, OSError):
+                if not self.engine.identity.working_dir:
+                    self._set_working_dir(job.cwd())
+
+    def _set_working_dir(self, path: str) -> None:
+        shown = self.engine.redactor.text(from_system(path))
+        self.engine.identity = replace(self.engine.identity, working_dir=shown or None)
 
     def _history(self) -> History:
         with self._engine_lock:

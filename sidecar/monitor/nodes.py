@@ -33,7 +33,8 @@ class NodeLink:
         self._stop_seconds = STACKS_SECONDS + settings.stop_grace + KILL_SECONDS if self._stops else 0.0
         urls = sorted((*settings.webhook, *settings.alertmanager, *settings.notify))
         receivers = zlib.crc32(ascii(urls).encode()) | 1 if urls else 0
-        node = NodeMessage(run_id=plan.run_id, host=engine.identity.host, receivers=receivers)
+        tells_end = settings.notify_end and bool(settings.notify)
+        node = NodeMessage(run_id=plan.run_id, host=engine.identity.host, receivers=receivers, can_tell_end=tells_end)
         exchange = Exchange(JobFolder(Path(shared.job_dir), shared.name), shared.job_id, node, shared.expected_nodes)
         self._peers = Peers(exchange, shared.job_dir, shared.expected_nodes, time.monotonic())
         self._source = NodesSource(self._peers)

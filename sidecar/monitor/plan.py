@@ -39,6 +39,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] = {}
     job_folder: JobFolderPlan | None = None
     command: tuple[str, ...] = ()
+    working_dir: str | None = None
     style: Style = Style()
 
     # Through `json`, because msgspec refuses the surrogates that stand for a path's bad bytes.

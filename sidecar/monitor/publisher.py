@@ -21,6 +21,7 @@ from sidecar.outputs.report_file import ReportFile
 from sidecar.outputs.server import Server
 from sidecar.record.archive import run_folder
 from sidecar.render.verdict import remark, verdict
+from sidecar.text import from_system
 
 DELIVERY_SECONDS = 10.0
 HURRIED_DELIVERY_SECONDS = 1.0
@@ -54,7 +55,8 @@ class Publisher:
         self._reported_problems: set[str] = set()
         folder = run_folder(settings.state_folder, plan.run_id)
         has_peers = plan.job_folder is not None
-        self._record = Record(folder, history, may_have_peers=has_peers)
+        command = redact(from_system(" ".join(plan.command)))
+        self._record = Record(folder, history, command=command, may_have_peers=has_peers)
         guard.call("Record", self._record.update, first, ())  # before the log: the first event marks the folder as ours
         start_log(redact, self._record, say if settings.debug else None)
         log.info("sidecar %s %s %s, run %s", __version__, "resumes" if restarted else "watches", plan.name, plan.run_id)

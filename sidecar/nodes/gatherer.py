@@ -75,6 +75,7 @@ class Gatherer:
             all_ended=not running,
             assignments=assignments,
             stop=stop,
+            end_teller=_end_teller(before.end_teller, members),
             lost=tuple(member.node.run_id for member in members if member.lost)[:MAX_LISTED_NODES],
             outlived=tuple(member.node.run_id for member in members if member.outlived)[:MAX_LISTED_NODES],
         )
@@ -167,6 +168,15 @@ def _stop(before: JointStop | None, members: Sequence[Member], root: Incident | 
     if kind is None:
         return None
     return before or JointStop(root.kind if root else kind, causes.exit_status_for(root))
+
+
+def _end_teller(before: str | None, members: Sequence[Member]) -> str | None:
+    """A node that shows the loss, if any does. It is chosen ahead of the end, when the nodes leave without waiting."""
+    if any(member.node.run_id == before and (member.node.ended or member.node.left) for member in members):
+        return before
+    able = [member.node for member in members if member.node.can_tell_end and member.present]
+    chosen = min(able, key=lambda node: (not node.facts.shows_loss, node.run_id != before, node.run_id), default=None)
+    return chosen.run_id if chosen else None
 
 
 def _job_report(before: JobReport, members: Sequence[Member], root: Incident | None) -> JobReport:

@@ -31,6 +31,8 @@ class NodeMessage(Struct, frozen=True, kw_only=True):
     """`--stop-on` has decided here to stop the job."""
     receivers: int = 0
     """A checksum of where this node sends messages, or 0 if it sends none."""
+    can_tell_end: bool = False
+    """It has `--notify-end`."""
     delivered: tuple[Topic, ...] = ()
     left: bool = False
     """The sidecar has exited."""
@@ -77,6 +79,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     all_ended: bool = False
     assignments: tuple[Assignment, ...] = ()
     stop: JointStop | None = None
+    end_teller: str | None = None
+    """The run id of the one node that tells how the job ended."""
     lost: tuple[str, ...] = ()
     """Nodes whose heartbeat has stopped, for the next gatherer."""
     outlived: tuple[str, ...] = ()

@@ -110,6 +110,8 @@ class Peers:
             report = replace(report, blind_spots=(*report.blind_spots, spot))
         if summary and summary.job.node_count > 1:
             report = _with_job(report, summary.job)
+        if summary and summary.end_teller not in (None, report.run_id):
+            snapshot = replace(snapshot, tells_end=False)
         if not self.in_touch(now):
             return replace(snapshot, report=report, to_announce=self._untold(snapshot.report))
         me = self.exchange.node

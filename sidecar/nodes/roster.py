@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sidecar.model import NodeReport
 from sidecar.nodes.messages import Intervals, NodeMessage, Summary
+from sidecar.observations.nodes import NodeActivity
 
 MISSED_BEATS = 3
 LATE_STEPS = 2
@@ -45,7 +46,11 @@ class Member:
     def report(self) -> NodeReport:
         node = self.node
         state = node.state if self.running or node.ended else "unknown"
-        return NodeReport(host=node.host, run_id=node.run_id, state=state, status=node.status)
+        kind = next((incident.kind for incident in node.incidents if incident.failing), None)
+        waiting = self.running and node.facts.activity is NodeActivity.WAITING
+        return NodeReport(
+            host=node.host, run_id=node.run_id, state=state, status=node.status, kind=kind, waiting=waiting
+        )
 
 
 class Roster:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.incidents.announcer import Announcement
-from sidecar.model import Severity, Snapshot, UserError
+from sidecar.model import Change, Kind, Report, Severity, Snapshot, UserError
 from sidecar.outputs.endpoint import refusal
 from sidecar.outputs.outbox import MessageOutput, QueuedMessage
 from sidecar.outputs.retry import DeliveryError
-from sidecar.render.message import MAX_TITLE_CHARS, body, inert, title
+from sidecar.render.message import MAX_TITLE_CHARS, body, end_body, end_title, inert, title
+from sidecar.render.words import job_cause, job_health
 
 # These wake someone for any message at all, so they get neither warnings nor recoveries.
 PAGER_SCHEMES = frozenset(
@@ -37,6 +38,8 @@ PAGER_SCHEMES = frozenset(
     }
 )
 MIN_BODY_CHARS = 80
+JUST_TOLD_SECONDS = 600
+"""A run that ends this soon after its failure gets no second message for its end."""
 
 _loading = threading.Lock()
 _responses: ContextVar[list[Any]] = ContextVar("responses")
@@ -55,23 +58,41 @@ def check_notify_urls(urls: Sequence[str]) -> None:
 class Notifier(MessageOutput):
     """One Apprise URL. `number` is its place among the user's, by which errors name it."""
 
-    def __init__(self, url: str, outbox: Path | None = None, number: int = 1) -> None:
+    def __init__(self, url: str, outbox: Path | None = None, number: int = 1, *, tell_end: bool = False) -> None:
         super().__init__(_name(number, url), outbox)
-        self._url = url
+        self._url, self._tell_end = url, tell_end
+        self._failure: tuple[Kind, float] | None = None
+        """The job's root cause, and since when it has been so."""
+
+    def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
+        self._note_failure(snapshot)
+        super().update(snapshot, changes)
+
+    def wants_end(self, snapshot: Snapshot) -> bool:
+        self._note_failure(snapshot)
+        just_told = self._failure is not None and snapshot.now - self._failure[1] < JUST_TOLD_SECONDS
+        return self._tell_end and snapshot.tells_end and not just_told
 
     def send(self, message: QueuedMessage) -> bool:
-        if (news := message.news) is None:
+        news, report = message.news, message.report
+        service, tone = _service(self._url), _tone(news) if news else _end_tone(report)
+        if (news is None or tone != "failure") and not PAGER_SCHEMES.isdisjoint(service.schemas()):
             return False
-        service, tone = _service(self._url), _tone(news)
-        if tone != "failure" and not PAGER_SCHEMES.isdisjoint(service.schemas()):
-            return False
-        heading = title(news, message.report)
+        heading = title(news, report) if news else end_title(report)
         room = max(MIN_BODY_CHARS, service.body_maxlen - len(f"{heading}\r\n"))
-        _notify(service, heading, body(news, message.report, room), tone)
+        _notify(service, heading, body(news, report, room) if news else end_body(report, room), tone)
         return True
 
     def send_test(self, text: str, snapshot: Snapshot) -> None:
         _notify(_service(self._url), inert(f"Test: {snapshot.report.run}", MAX_TITLE_CHARS), inert(text), "info")
+
+    def _note_failure(self, snapshot: Snapshot) -> None:
+        """A termination is not announced, so the message for the end is the first word of it."""
+        cause = job_cause(snapshot.report)
+        if cause is None or cause.kind is Kind.TERMINATED:
+            self._failure = None
+        elif self._failure is None or self._failure[0] is not cause.kind:
+            self._failure = cause.kind, snapshot.now
 
 
 def _name(number: int, url: str) -> str:
@@ -84,6 +105,12 @@ def _tone(news: Announcement) -> str:
     if news.event == "resolved":
         return "success"
     return "failure" if news.incident.severity is Severity.CRITICAL else "warning"
+
+
+def _end_tone(report: Report) -> str:
+    if report.state not in ("exited", "stopped"):
+        return "info"
+    return {"failed": "failure", "degraded": "warning", "healthy": "success"}.get(job_health(report), "info")
 
 
 def _service(url: str) -> Any:

@@ -79,6 +79,10 @@ class MessageOutput(QueuedOutput, ABC):
     def send(self, message: QueuedMessage) -> bool:
         """Called in the queue's thread. False if the message is not for this destination. Raises `DeliveryError`."""
 
+    def wants_end(self, snapshot: Snapshot) -> bool:
+        """Whether the end of the watch gets a message of its own."""
+        return True
+
     def resume(self, report: Report) -> None:
         if saved := self._outbox.load():
             with self._lock:
@@ -97,7 +101,8 @@ class MessageOutput(QueuedOutput, ABC):
         with self._lock:
             if not self._finished:
                 self._finished = True
-                self._announce([*self._announcer.update(snapshot, final=True), None], snapshot.report)
+                end = [None] if self.wants_end(snapshot) else []
+                self._announce([*self._announcer.update(snapshot, final=True), *end], snapshot.report)
         super().finish(snapshot)
 
     def pending(self) -> bool:

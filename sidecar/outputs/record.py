@@ -18,6 +18,7 @@ REPORT_SECONDS = 5.0
 SERIES_SECONDS = 30.0
 YOUNG_RUN_SECONDS = 60.0
 """Until then the series are written with every report, so that a run that is killed early has its curves."""
+MAX_COMMAND_CHARS = 4000
 MAX_UNWRITTEN = 500
 """Events, and entries of the log. While the disk is slow or full, the oldest give way."""
 
@@ -25,8 +26,10 @@ MAX_UNWRITTEN = 500
 class Record(Output):
     """Callers only put aside what is new. The queue's thread writes all that is not yet on disk."""
 
-    def __init__(self, folder: Path, history: Callable[[], History], *, may_have_peers: bool = False) -> None:
-        self._folder, self._history = folder, history
+    def __init__(
+        self, folder: Path, history: Callable[[], History], *, command: str = "", may_have_peers: bool = False
+    ) -> None:
+        self._folder, self._history, self._command = folder, history, command[:MAX_COMMAND_CHARS]
         self._queue = RetryQueue("the run's record", latest_only=True, retry=False)
         self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
         self._log: deque[str] = deque(maxlen=MAX_UNWRITTEN)
@@ -44,7 +47,7 @@ class Record(Output):
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
         if not self._report_due:
-            self._events.append(Event(FORMAT, "started", snapshot.now, report=snapshot.report))
+            self._events.append(Event(FORMAT, "started", snapshot.now, report=snapshot.report, command=self._command))
         self._events.extend(Event(FORMAT, change.event, snapshot.now, incident=change.incident) for change in changes)
         if changes or snapshot.now >= self._report_due:
             self._save(snapshot)

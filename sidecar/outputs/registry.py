@@ -39,7 +39,7 @@ def receivers(settings: Settings, record: Path | None = None, *, has_peers: bool
     for number, url in enumerate(settings.notify, 1):
         from sidecar.outputs.notify import Notifier
 
-        yield Notifier(url, outbox("notify", number), number)
+        yield Notifier(url, outbox("notify", number), number, tell_end=settings.notify_end)
     if settings.pushgateway:
         from sidecar.outputs.pushgateway import Pushgateway
 

@@ -37,6 +37,8 @@ class Event(Struct, frozen=True, omit_defaults=True):
     at: float
     incident: Incident | None = None
     report: Report | None = None
+    command: str = ""
+    """With `started`: the job's command line, masked. It is not in the report, which leaves the machine."""
 
 
 class StoredSeries(Struct, frozen=True):
@@ -91,6 +93,11 @@ def read_report(folder: Path, now: float) -> Report | None:
     return report
 
 
+def read_command(folder: Path) -> str:
+    first = decoded(_first_event(folder), Event)
+    return first.command if first else ""
+
+
 def read_series(folder: Path) -> StoredSeries:
     return read_json(folder / SERIES, StoredSeries) or StoredSeries()
 
@@ -119,9 +126,14 @@ def is_live(folder: Path, now: float) -> bool:
 
 
 def _refuse_newer_format(folder: Path) -> None:
+    if (first := decoded(_first_event(folder), _Versioned)) and first.format > FORMAT:
+        raise UserError(f"Run {folder.name} is recorded in format {first.format}. Upgrade sidecar to read it.")
+
+
+def _first_event(folder: Path) -> bytes:
     with contextlib.suppress(OSError), (folder / EVENTS).open("rb") as events:
-        if (first := decoded(events.readline(MAX_FIRST_EVENT_BYTES), _Versioned)) and first.format > FORMAT:
-            raise UserError(f"Run {folder.name} is recorded in format {first.format}. Upgrade sidecar to read it.")
+        return events.readline(MAX_FIRST_EVENT_BYTES)
+    return b""
 
 
 def _from_events(folder: Path) -> Report | None:

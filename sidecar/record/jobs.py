@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.model import JobReport, Report, UserError
-from sidecar.record.archive import read_report, run_folders
+from sidecar.model import History, JobReport, Report, UserError
+from sidecar.record.archive import read_report, read_series, run_folders
+from sidecar.record.names import distinct_names
 
 SHORTEST_ID_END = 4
 
@@ -26,8 +27,11 @@ def one_for_each_job(runs: Iterable[RecordedRun]) -> list[RecordedRun]:
 
 
 def find_run(state: Path, wanted: str | None, now: float) -> RecordedRun:
-    """The node with that id; else the latest job with that name or job id; else a node whose id begins or ends so."""
-    folders, abbreviated = run_folders(state), None
+    """The node with that id; else the latest job with that name or job id; else a node whose id begins or ends so.
+
+    A name may also be one that `sidecar runs` has lengthened.
+    """
+    folders, abbreviated, passed = run_folders(state), None, []
     for folder in sorted(folders, key=lambda folder: folder.name != wanted):
         if not (report := read_report(folder, now)):
             continue
@@ -38,11 +42,31 @@ def find_run(state: Path, wanted: str | None, now: float) -> RecordedRun:
             return _standing_for(_nodes_of(run, folders, now))
         if _abbreviates(wanted, folder.name) and not abbreviated:
             abbreviated = run
+        passed.append(run)
+    jobs = one_for_each_job(passed)
+    if listed := next((run for run, name in zip(jobs, distinct_names(jobs), strict=True) if name == wanted), None):
+        return listed
     if abbreviated:
         return abbreviated
     if wanted and folders:
         raise UserError(f"No run in {state} has the id, job id or name {wanted!r}. `sidecar runs` lists them.")
     raise UserError(f"No run is recorded in {state}. `sidecar watch` and `sidecar attach` record theirs.")
+
+
+def history_of(run: RecordedRun, state: Path, now: float) -> History:
+    """Often only one node prints the loss. The others take their curves from that one."""
+    own = read_series(run.folder).history
+    if own.losses or not run.report.job:
+        return own
+    histories = (read_series(node.folder).history for node in _nodes_of(run, run_folders(state), now))
+    if not (other := next((history for history in histories if history.losses), None)):
+        return own
+
+    def position_at(seconds: float) -> float:
+        return max((float(position) for at, position in other.positions_by_time if at <= seconds), default=0.0)
+
+    marks = {id: replace(mark, position=position_at(mark.seconds)) for id, mark in own.marks.items()}
+    return replace(other, resources=own.resources, marks=marks, seconds=own.seconds)
 
 
 def _nodes_of(run: RecordedRun, folders: Sequence[Path], now: float) -> list[RecordedRun]:

@@ -1,90 +1,121 @@
-"""Lays curves out on a small canvas. The page's template draws the result as SVG."""
+"""Lays curves out in percent of a chart's width and height. The page's template draws the result as SVG."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 from msgspec import Struct
 
-from sidecar.model import Curve, Incident
+from sidecar.model import Checkpoint, Curve, Incident
+from sidecar.render.axis import Axis, value_axis
 
-WIDTH, HEIGHT = 460, 200
-LEFT, RIGHT, TOP, BOTTOM = 70, 446, 26, 174
-LOG_SCALE_RATIO = 200
-"""Positive values that span more than this factor are drawn on a logarithmic scale."""
+MAX_DOTS = 40
+"""A curve of no more points than this shows each as a dot."""
 
 Label = Callable[[float], str]
 
 
-class Line(Struct, frozen=True):
+class Band(Struct, frozen=True):
+    """The part of the chart that one attempt takes."""
+
+    left: float
+    right: float
     name: str
+    failed: bool
+
+
+class Across(Struct, frozen=True):
+    """A horizontal axis, with all that stands on it. Charts that share one line up."""
+
+    axis: Axis
+    title: str
+    ticks: list[tuple[float, str]]
+    marks: list[tuple[float, Incident]] = []
+    bands: list[Band] = []
+    checkpoints: list[tuple[float, Checkpoint]] = []
+    breaks: list[float] = []
+    """The values at which a line starts afresh, in order."""
+
+
+class NamedCurve(Struct, frozen=True):
+    name: str
+    points: Curve
+    failed: bool = False
+    main: bool = False
+    """Where it is not finite, the whole chart is shaded."""
+
+
+class DrawnCurve(Struct, frozen=True, kw_only=True):
+    name: str
+    failed: bool
+    main: bool
     path: str
+    dots: list[tuple[float, float]]
+    off_scale: list[tuple[float, float]]
+    not_finite: list[tuple[float, float]]
+    """From left to right, for each run of NaNs or infinities."""
 
 
 class Chart(Struct, frozen=True, kw_only=True):
     title: str
-    note: str
-    lines: list[Line]
-    non_finite: list[float]
-    """The x of each NaN or infinity."""
-    x_ticks: list[tuple[float, str]]
+    notes: list[str]
+    across: Across
+    lines: list[DrawnCurve]
     y_ticks: list[tuple[float, str]]
-    marks: list[tuple[float, Incident]]
-
-
-class _Axis:
-    """Maps values from `low` to `high` onto the pixels from `start` to `end`."""
-
-    def __init__(self, low: float, high: float, start: int, end: int, *, log: bool = False) -> None:
-        self.log, self._start, self._end = log, start, end
-        self._low, self._high = (math.log10(low), math.log10(high)) if log else (low, high)
-        self.ticks = [low, high] if low < high else [low]
-        if low < high:
-            self.ticks.insert(1, 10 ** (self._low / 2 + self._high / 2) if log else low / 2 + high / 2)
-
-    def __call__(self, value: float) -> float:
-        # Halves, because the difference of two huge losses can overflow.
-        value = math.log10(value) if self.log else value
-        span = self._high / 2 - self._low / 2
-        share = (value / 2 - self._low / 2) / span if span else 0.5
-        return round(self._start + share * (self._end - self._start), 1)
 
 
 def chart(
     title: str,
-    curves: Mapping[str, Curve],
-    marks: Sequence[tuple[float, Incident]],
-    x_label: Label,
-    y_label: Label,
+    curves: Sequence[NamedCurve],
+    across: Across,
+    label: Label,
     *,
     from_zero: bool = False,
+    unit: float = 1,
 ) -> Chart:
-    points = [(x, float(y)) for curve in curves.values() for x, y in curve]
-    xs = [x for x, _ in points] + [x for x, _ in marks]
-    finite = [y for _, y in points if math.isfinite(y)]
-    low, high = 0.0 if from_zero else min(finite, default=0.0), max(finite, default=0.0)
-    across = _Axis(min(xs), max(xs), LEFT, RIGHT)
-    up = _Axis(low, high, BOTTOM, TOP, log=low > 0 and high > low * LOG_SCALE_RATIO)
-    non_finite = sorted({across(x) for x, y in points if not math.isfinite(y)})
+    finite = [[float(y) for _, y in curve.points if math.isfinite(float(y))] for curve in curves]
+    scale = value_axis(finite, from_zero=from_zero)
+    up = scale or Axis(0, 0)
     notes = ["log scale"] if up.log else []
-    if non_finite:
-        notes.append("× not finite")
+    if beyond := [y for values in finite for y in values if not up.low <= y <= up.high]:
+        notes.append(f"▲ off the scale, to {label(max(beyond, key=abs))}")
     return Chart(
         title=title,
-        note=", ".join(notes),
-        lines=[Line(name, _path(curve, across, up)) for name, curve in curves.items()],
-        non_finite=non_finite,
-        x_ticks=[(across(x), x_label(x)) for x in across.ticks],
-        y_ticks=[(up(y), y_label(y)) for y in up.ticks] if finite else [],
-        marks=[(across(x), incident) for x, incident in marks],
+        notes=notes,
+        across=across,
+        lines=[_drawn(curve, across, up) for curve in curves],
+        y_ticks=[(round(100 - up(y), 2), label(y)) for y in up.ticks(unit)] if scale else [],
     )
 
 
-def _path(curve: Curve, across: _Axis, up: _Axis) -> str:
-    """The line breaks at each non-finite value. `h0` shows a lone point as a dot."""
-    commands, drawing = [], False
-    for x, y in curve:
-        if finite := math.isfinite(float(y)):
-            point = f"{across(x)} {up(float(y))}"
-            commands.append(f"L{point}" if drawing else f"M{point}h0")
-        drawing = finite
-    return "".join(commands)
+def _drawn(curve: NamedCurve, across: Across, up: Axis) -> DrawnCurve:
+    """The line breaks at each non-finite value and each new attempt. `h0` shows a lone point as a dot."""
+    path, dots, not_finite = "", [], []
+    off_scale: dict[int, tuple[float, float]] = {}
+    for is_finite, points in _unbroken_parts(curve.points, across.breaks):
+        if not is_finite:
+            not_finite.append((across.axis(points[0][0]), across.axis(points[-1][0])))
+            continue
+        placed = [(across.axis(x), round(100 - up(y), 2)) for x, y in points]
+        path += "M" + "L".join(f"{x} {y}" for x, y in placed) + "h0"
+        for (_, value), place in zip(points, placed, strict=True):
+            if up.low <= value <= up.high:
+                dots.append(place)
+            else:
+                off_scale.setdefault(int(place[0] // 3), place)  # closer than this, the arrows would overlap
+    return DrawnCurve(
+        name=curve.name,
+        failed=curve.failed,
+        main=curve.main,
+        path=path,
+        dots=dots if len(curve.points) <= MAX_DOTS else [],
+        off_scale=list(off_scale.values()),
+        not_finite=not_finite,
+    )
+
+
+def _unbroken_parts(curve: Curve, breaks: Sequence[float]) -> Iterator[tuple[bool, list[tuple[float, float]]]]:
+    points = ((x, float(y)) for x, y in curve)
+    for (is_finite, _), part in groupby(points, lambda p: (math.isfinite(p[1]), bisect_right(breaks, p[0]))):
+        yield is_finite, list(part)

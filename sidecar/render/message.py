@@ -6,6 +6,7 @@ from sidecar.incidents.announcer import Announcement
 from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Incident, Report, Severity
 from sidecar.render import words
+from sidecar.render.verdict import outcome_of_job
 
 MAX_TITLE_CHARS = 120
 MAX_SENTENCE_CHARS = 400
@@ -50,13 +51,12 @@ def title(news: Announcement, report: Report) -> str:
 def body(news: Announcement, report: Report, limit: int) -> str:
     """Every line begins with our own words, so that log text cannot begin a heading, a quote or a command."""
     incident = news.incident
+    host = incident.host if incident.run_id else report.host
     if news.event == "resolved":
-        return _cut(
-            f"Over: {inert(incident.summary)}\n{_run_line(report, incident, report.progress.step, None)}", limit
-        )
+        return _cut(f"Over: {inert(incident.summary)}\n{_run_line(report, host, report.progress.step, None)}", limit)
     what = [
         f"What: {inert(incident.summary)}",
-        _run_line(report, incident, incident.step, incident.rank),
+        _run_line(report, host, incident.step, incident.rank),
         f"Job: {_job_state(report)}",
     ]
     why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
@@ -67,13 +67,37 @@ def body(news: Announcement, report: Report, limit: int) -> str:
     return whole if len(whole) <= limit else _cut("\n".join(what + rest), limit)
 
 
+def end_title(report: Report) -> str:
+    if report.state not in ("exited", "stopped"):
+        return inert(f"No longer watched: {report.run}", MAX_TITLE_CHARS)
+    return inert(f"Ended: {report.run} {outcome_of_job(report)}", MAX_TITLE_CHARS)
+
+
+def end_body(report: Report, limit: int) -> str:
+    """For `--notify-end`. As in `body`, every line begins with our own words."""
+    cause, job = words.job_cause(report), report.job
+    warnings = dict.fromkeys(incident.kind for incident in report.incidents if not incident.failing)
+    unfinished = sum(node.state == "running" and node.run_id != report.run_id for node in job.nodes) if job else 0
+    lines = {
+        "Result": ", ".join(words.facts(report)) or _job_state(report),
+        "What": cause.summary if cause else words.trials(report),
+        "Checkpoint": report.resume_advice,
+        "On the way": ", ".join(warnings),
+        "Nodes": f"{job.node_count}" + (f", of which {unfinished} had not ended yet" if unfinished else "")
+        if job
+        else "",
+        "Folder": report.working_dir,
+    }
+    said = [f"{heading}: {inert(text, MAX_RESUME_CHARS)}" for heading, text in lines.items() if text]
+    return _cut("\n".join([*said, _run_line(report, report.host, None, None)]), limit)
+
+
 def evidence_lines(incident: Incident) -> list[str]:
     lines = (f"{words.place(e).rpartition('/')[2]}: {e.text}" for e in incident.evidence[:MAX_EVIDENCE_LINES])
     return [f"│ {inert(line, MAX_EVIDENCE_CHARS)}" for line in lines]
 
 
-def _run_line(report: Report, incident: Incident, step: int | None, rank: int | None) -> str:
-    host = incident.host if incident.run_id else report.host
+def _run_line(report: Report, host: str | None, step: int | None, rank: int | None) -> str:
     facts = {"Run:": report.run, "host": host, "rank": rank, "step": step, "id": report.run_id, **report.labels}
     if facts.get("job_id") in (report.run, report.run_id):
         facts.pop("job_id", None)

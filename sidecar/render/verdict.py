@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from sidecar.incidents.resume import without_resume_advice
 from sidecar.model import Incident, JobReport, Report
@@ -105,6 +106,14 @@ def outcome(report: Report) -> str:
     if report.status == "degraded":
         return "shows warnings but no failure"
     return f"shows no failure, but {unseen}" if unseen else "shows no failure"
+
+
+def outcome_of_job(report: Report) -> str:
+    """Like `outcome`, but what another node has found counts too."""
+    job = report.job
+    if job and job.root_cause:
+        return outcome(replace(report, status="failed", root_cause=job.root_cause)) + words.origin(job.root_cause)
+    return outcome(replace(report, status=job.status) if job and report.status == "healthy" else report)
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:

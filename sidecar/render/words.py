@@ -120,6 +120,17 @@ def health(report: Report) -> str:
     return "unknown" if report.status == "healthy" and (unseen(report) or ended_unseen) else report.status
 
 
+def job_cause(report: Report) -> Incident | None:
+    """The root cause of the whole job, which may lie on another node."""
+    return (report.job.root_cause if report.job else None) or report.root_cause
+
+
+def job_health(report: Report) -> str:
+    """Like `health`, for the whole job."""
+    is_worse = report.job is not None and report.job.status != "healthy" and report.status != "failed"
+    return report.job.status if report.job and is_worse else health(report)
+
+
 def facts(report: Report) -> list[str]:
     """Where the run got to, and how and when it ended."""
     loss, time = report.progress.loss, run_time(report)

@@ -24,6 +24,20 @@ def test_recorded_runs_are_listed_and_shown_by_name_id_or_recency(lab):
     assert "'third'" in unknown.stderr
 
 
+def test_runs_of_one_script_are_told_apart_and_filtered_and_no_secret_is_kept(lab):
+    (lab.folder / "train.sh").write_text('echo "step 1 loss $2"')
+    first, second = (
+        lab.watch(["sh", "train.sh", "--loss", loss, "--password", f"hunter2-{loss}"]).finish() for loss in ("nan", "1")
+    )
+    assert first["run"] == second["run"] == "train.sh" and first["working_dir"] == str(lab.folder)
+    [row] = lab.sidecar("runs", "--status", "failed", "--status", "running").stdout.splitlines()[1:]
+    assert "  train.sh --loss nan  " in row and row.endswith(lab.folder.name)
+    for name, report in (("train.sh --loss nan", first), ("train.sh", second)):
+        assert json.loads(lab.sidecar("report", name, "--json").stdout) == report
+    records = list(lab.folder.rglob("events.jsonl"))
+    assert len(records) == 2 and not any("hunter2" in record.read_text() for record in records)
+
+
 def test_with_no_runs_both_commands_say_so(lab):
     assert "No run is recorded" in lab.sidecar("runs").stdout
     assert "No run is recorded" in lab.sidecar("report").stderr

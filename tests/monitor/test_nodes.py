@@ -47,3 +47,16 @@ def test_a_folder_that_cannot_be_made_costs_only_the_joint_verdict(lab, receiver
     done = lab.sidecar("watch", "--job-dir", "file/jobs", "--webhook", receiver.url, "--", *stepping(2, then="1 / 0"))
     assert done.returncode == 1 and "Cannot use the job's folder" in done.stderr
     assert [body["event"] for body in receiver.bodies()] == ["opened", "finished"]
+
+
+def test_a_good_end_is_one_message_and_a_silent_nodes_page_has_the_loss(lab, receiver):
+    flags = "--name", "big", "--job-dir", "jobs", "--notify", f"json://{receiver.address}", "--notify-end"
+    commands = stepping(5, then=KEEPS_STEPPING), ["sh", "-c", "until [ -e go ]; do sleep .1; done"]
+    nodes = [lab.watch(command, *flags, env={"no_proxy": "127.0.0.1"}) for command in commands]
+    until(lambda: all(node.status()["job"] for node in nodes))
+    (lab.folder / "go").touch()
+    _, silent = (node.finish() for node in nodes)
+    [told] = receiver.bodies()
+    assert told["title"] == "Ended: big finished healthy" and "loss 1" in told["message"]
+    lab.sidecar("report", silent["run_id"], "--html", "run.html")
+    assert 'aria-label="Loss"' in (lab.folder / "run.html").read_text()

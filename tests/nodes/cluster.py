@@ -48,7 +48,7 @@ class Node:
         self.run_id = f"20270115-080000-{cluster.random.getrandbits(48):012x}"
         self.skew = cluster.random.uniform(-1e6, 1e6)
         self.folder = CountingFolder(cluster.job_dir, cluster.load)
-        message = NodeMessage(run_id=self.run_id, host=self.host, receivers=receivers)
+        message = NodeMessage(run_id=self.run_id, host=self.host, receivers=receivers, can_tell_end=True)
         self.peers = Peers(Exchange(self.folder, "118", message, expected), str(cluster.job_dir), expected, self.now)
         self.facts = NodeFacts(ranks=(number,), world_size=cluster.size)
         self.incidents, self.state, self.exit_code = (), "running", None
@@ -120,7 +120,7 @@ class Node:
         if self.peers.offer(report, self.facts, **said):
             self._poll_at = self.cluster.now
         snapshot = self.peers.joined(Snapshot(now=self.now, report=report), self.now)
-        self.report = snapshot.report
+        self.report, self.tells_end = snapshot.report, snapshot.tells_end
         if self.can_send and self.peers.exchange.node.receivers:
             self.cluster.sent += [(n.event, n.incident.kind, n.incident.host) for n in self.announcer.update(snapshot)]
 

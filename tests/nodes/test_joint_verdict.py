@@ -282,3 +282,30 @@ def test_the_load_of_a_failure_grows_no_faster_than_the_number_of_nodes(tmp_path
         return cluster.load["reads"] + cluster.load["writes"] + cluster.load["names"]
 
     assert operations(80) < 6 * operations(20)
+
+
+@pytest.mark.parametrize("gap", [0, 1, 30])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_only_the_node_that_shows_the_loss_tells_of_the_end(cluster, order, gap):
+    for number in order:
+        cluster.nodes[number].end()
+        cluster.run(gap)
+    cluster.run_to_the_end()
+    assert [node.tells_end for node in cluster.nodes] == [True, False, False]
+
+
+def test_another_node_tells_of_the_end_if_the_chosen_one_is_lost(cluster):
+    cluster.nodes[0].alive = False
+    cluster.run(90)
+    for node in cluster.alive():
+        node.end()
+    cluster.run_to_the_end()
+    assert sorted(node.tells_end for node in cluster.nodes[1:]) == [False, True]
+
+
+def test_the_report_says_how_each_node_stands(cluster):
+    cluster.nodes[0].wait_for_peer()
+    cluster.nodes[2].add(Kind.DATALOADER_STALL)
+    cluster.run(10)
+    nodes = cluster.nodes[1].report.job.nodes
+    assert [(node.kind, node.waiting) for node in nodes] == [(None, True), (None, False), ("dataloader_stall", False)]

@@ -9,7 +9,7 @@ from apprise.plugins.feishu import NotifyFeishu
 from apprise.plugins.pagerduty import PAGERDUTY_API_LOOKUP, PagerDutyRegion
 from apprise.plugins.slack import NotifySlack
 
-from sidecar.model import Evidence, Kind, UserError
+from sidecar.model import Evidence, Kind, Progress, UserError
 from sidecar.outputs.notify import PAGER_SCHEMES, Notifier, check_notify_urls
 from tests.live import python, until
 from tests.outputs.story import Story, failure, resolved, warning
@@ -145,3 +145,49 @@ def test_apprise_takes_no_memory_until_there_is_something_to_say():
         "notify.Notifier(urls[0]); print('apprise' in sys.modules)"
     )
     assert subprocess.check_output(python(source), text=True) == "False\n"
+
+
+def told_with_the_end(receiver, *incidents, earlier=0, url=None, **fields):
+    """The incidents began `earlier` seconds before the end."""
+    story = Story(Notifier(url or f"json://{receiver.address}", tell_end=True))
+    if earlier:
+        story.show(*incidents, seconds=10)
+        story.now += earlier
+    story.end(*incidents, **{"exit_code": 0, "progress": Progress(step=90, loss=0.412)} | fields)
+    until(lambda: not story.output.pending())
+    return receiver.bodies()
+
+
+def test_a_good_end_is_told_with_its_result(receiver):
+    [told] = told_with_the_end(receiver, working_dir="/data/@everyone")
+    assert (told["type"], told["title"]) == ("success", "Ended: resnet-7 finished healthy")
+    assert told["message"].splitlines()[:2] == ["Result: step 90, loss 0.412, exit code 0", "Folder: /data/＠everyone"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "title"),
+    [
+        ({"progress": Progress()}, "Ended: resnet-7 finished with no failure seen, but no loss was visible"),
+        ({"exit_code": None}, "Ended: resnet-7 ended for an unknown reason"),
+        ({"exit_code": None, "state": "unknown"}, "No longer watched: resnet-7"),
+    ],
+)
+def test_an_end_that_was_not_seen_is_no_success(receiver, fields, title):
+    assert [(told["type"], told["title"]) for told in told_with_the_end(receiver, **fields)] == [("info", title)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "earlier", "titles"),
+    [
+        (Kind.NAN_LOSS, 0, ["Failed: nan_loss in resnet-7"]),
+        (Kind.NAN_LOSS, 300, ["Failed: nan_loss in resnet-7"]),
+        (Kind.NAN_LOSS, 7200, ["Failed: nan_loss in resnet-7", "Ended: resnet-7 FAILED: nan_loss"]),
+        (Kind.TERMINATED, 0, ["Ended: resnet-7 FAILED: terminated"]),
+    ],
+)
+def test_a_bad_end_is_told_unless_its_failure_just_was(receiver, kind, earlier, titles):
+    assert [told["title"] for told in told_with_the_end(receiver, failure(kind), earlier=earlier)] == titles
+
+
+def test_a_pager_hears_of_no_end(receiver):
+    assert not told_with_the_end(receiver, failure(Kind.TERMINATED), url="pagerduty://integrationkey@apikey")
