@@ -11,7 +11,7 @@ from sidecar.job.loss_windows import MAX_CURVES, LossPoint, LossWindow
 from sidecar.job.steps import Origin, loss_in_words
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 
 KEY = "loss:flat"
 
@@ -84,7 +84,7 @@ class FlatLossDetector(Detector):
         third = max(1, len(start.levels) // 3)
         level, noise = median(start.levels[:third]), median(start.spreads)
         drift = abs(median(start.levels[-third:]) - level)
-        is_own_loss = not window.may_rise and standing_of(window.name) != Standing.TERM
+        is_own_loss = not window.may_rise and loss_priority(window.name) != LossPriority.TERM
         is_steady = is_own_loss and start.is_whole and noise <= FLAT_NOISE * level
         if start.rate_is_zero:
             is_flat = drift <= max(noise / 2, FLAT_DRIFT * abs(level))

@@ -16,7 +16,7 @@ from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation
 from sidecar.observations.stretch import Column
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 from sidecar.text import at_step
 
 KEY = "loss:spike"
@@ -70,7 +70,7 @@ class _RecentLosses:
 
     @property
     def is_term(self) -> bool:
-        return len(self.last.losses) > 1 and standing_of(self.name) == Standing.TERM
+        return len(self.last.losses) > 1 and loss_priority(self.name) == LossPriority.TERM
 
     def add(self, value: float) -> None:
         self.values.append(value)

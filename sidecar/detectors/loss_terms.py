@@ -9,7 +9,7 @@ from sidecar.detectors.base import Context
 from sidecar.detectors.nan_state import NanState
 from sidecar.job.steps import Step
 from sidecar.model import Incident, Severity
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 
 KEY = "loss:term"
 TOTALS_AS_PROOF = 3
@@ -41,7 +41,7 @@ class _Totals:
 
 def is_beside_a_total(step: Step, bad: list[str]) -> bool:
     main = next(iter(step.losses))
-    return standing_of(main) < Standing.AVERAGE and all(standing_of(name) == Standing.TERM for name in bad)
+    return loss_priority(main) < LossPriority.AVERAGE and all(loss_priority(name) == LossPriority.TERM for name in bad)
 
 
 class LossTerms:

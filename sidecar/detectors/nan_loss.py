@@ -14,7 +14,7 @@ from sidecar.incidents.causes import GRADIENT_ONSET
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity, to_number
 from sidecar.observations import Observation
-from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, MAX_LOSS_NAMES, Standing, standing_of
+from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, MAX_LOSS_NAMES, LossPriority, loss_priority
 from sidecar.text import at_step
 
 KEY = "loss:nan"
@@ -107,7 +107,7 @@ class NanLossDetector(Detector):
         if step.earlier and step.earlier.losses is not None and main not in bad and main in history.finite:
             last = history.finite[main]
             history.finite[main] = last._replace(smallest=min(last.smallest, float(abs(step.earlier.losses).min())))
-        if standing_of(main) < Standing.AVERAGE:
+        if loss_priority(main) < LossPriority.AVERAGE:
             self._follow_zeros(step, history, main)
             # With no finite loss to compare, one 0 may be a real one at a step that overflowed.
             if history.first_zero and history.other_nan and (main in history.finite or history.zeros > 1):
@@ -129,7 +129,7 @@ class NanLossDetector(Detector):
                 smallest = min(abs(value), before.smallest) if before else abs(value)
                 history.finite[name] = _Finite(step, value, smallest)
         for name, seen_at in list(history.bad.items()):
-            is_superseded = not bad and standing_of(main) < standing_of(name) < Standing.TERM
+            is_superseded = not bad and loss_priority(main) < loss_priority(name) < LossPriority.TERM
             is_gone = history.readings - seen_at > FORGET_TERM_AFTER_READINGS
             if name not in bad and (name in step.losses or is_superseded or is_gone):
                 del history.bad[name]
@@ -173,14 +173,14 @@ class NanLossDetector(Detector):
     def _describe(self, step: Step, history: _LossHistory, bad: list[str]) -> Incident:
         name, epoch = bad[0], step.epoch
         value, before = step.losses[name], history.finite.get(name)
-        finite_terms = [term for term in step.losses if term not in bad and standing_of(term) == Standing.TERM]
+        finite_terms = [term for term in step.losses if term not in bad and loss_priority(term) == LossPriority.TERM]
         if value == 0 and history.first_zero:
             step, value = history.first_zero, math.nan
             reason = HIDDEN.format(other_nan=history.other_nan)
         else:
             reason = f"The job reported {name} = {value}. An update made with such a loss ruins the weights."
             reason += f" Other terms are still finite: {', '.join(finite_terms[:4])}." if finite_terms else ""
-        culprits = [term for term in bad if standing_of(term) == Standing.TERM] if finite_terms else []
+        culprits = [term for term in bad if loss_priority(term) == LossPriority.TERM] if finite_terms else []
         from_start = before is None and step.number is not None and step.number <= FIRST_STEP and (epoch or 0) <= 1
 
         summary = f"{loss_in_words(name)} {'became' if before else 'is'} {'NaN' if math.isnan(value) else 'infinite'}"

@@ -10,7 +10,7 @@ from sidecar.job.loss_windows import MAX_CURVES
 from sidecar.job.steps import Origin, Step
 from sidecar.model import Incident, Kind, Severity, to_number
 from sidecar.observations import Observation
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 from sidecar.text import at_step
 
 KEY = "validation:nan"
@@ -49,7 +49,7 @@ class NanValidationDetector(Detector):
             return
         step = observation
         name, value = next(iter(step.validation_losses.items()))
-        self._has_total = self._has_total or standing_of(name) != Standing.TERM
+        self._has_total = self._has_total or loss_priority(name) != LossPriority.TERM
         validation = self._validations.get((step.origin, name)) or _Validation()
         self._validations[step.origin, name] = validation
         evaluation = _evaluation_of(step)
@@ -87,7 +87,7 @@ class NanValidationDetector(Detector):
         value, training_loss = first.validation_losses[name], self.job.progress.loss
         # A script's best loss so far starts at infinity. Hugging Face shows a NaN training loss as 0.
         is_placeholder = first.training and before is None and math.isinf(value)
-        is_detail = self._has_total and standing_of(name) == Standing.TERM
+        is_detail = self._has_total and loss_priority(name) == LossPriority.TERM
         if is_placeholder or is_detail or not training_loss or isinstance(training_loss, str):
             return
         where = at_step(_step_of(first), first.printed.epoch or first.epoch, first.origin.rank)

@@ -10,7 +10,7 @@ from sidecar.job.loss_windows import MAX_CURVES, is_unsupervised
 from sidecar.job.steps import Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity
 from sidecar.observations import Observation
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 from sidecar.text import at_step
 
 KEY = "loss:zero"
@@ -109,7 +109,7 @@ class ZeroLossDetector(Detector):
     def _report(self, zeros: _Zeros, first: Step) -> None:
         name, unsupervised = first.main_loss or "", is_unsupervised(first)
         has_no_gradient = self._grad_norm == 0
-        if not has_no_gradient and standing_of(name) == Standing.TERM:
+        if not has_no_gradient and loss_priority(name) == LossPriority.TERM:
             return
         # With a loss that touches 0 now and then, such as a hinge loss, the model may simply have fitted its data.
         is_sure = has_no_gradient and not unsupervised and not zeros.longest

@@ -10,7 +10,7 @@ from sidecar.job.step_counter import StepCounter, TrainingBar
 from sidecar.model import Evidence, Number, Progress, to_number
 from sidecar.observations import Observation, Reading
 from sidecar.observations.stretch import Stretch
-from sidecar.parsing.names import MAX_LOSS_NAMES, Standing, main_loss, standing_of
+from sidecar.parsing.names import MAX_LOSS_NAMES, LossPriority, loss_priority, main_loss
 
 MAX_ORIGINS = 256
 TAKE_OVER_SECONDS = 5.0
@@ -302,7 +302,7 @@ class _LatestValues:
         self._choose_main(reading, counter.count)
         for name, value in reading.losses.items():
             if name not in self.losses:
-                if standing_of(self.main_loss or "") < Standing.AVERAGE == standing_of(name):
+                if loss_priority(self.main_loss or "") < LossPriority.AVERAGE == loss_priority(name):
                     continue
                 if len(self.losses) >= MAX_LOSS_NAMES:
                     del self.losses[next(known for known in self.losses if known != self.main_loss)]
@@ -311,13 +311,13 @@ class _LatestValues:
     def _choose_main(self, reading: Reading, position: int) -> None:
         """Terms and summaries on lines of their own do not displace the loss, unless it is no longer printed."""
         name = next(iter(reading.losses))
-        if standing_of(name) == Standing.TERM:  # with no total, a NaN in any term is the news
+        if loss_priority(name) == LossPriority.TERM:  # with no total, a NaN in any term is the news
             name = next((term for term, value in reading.losses.items() if not math.isfinite(value)), name)
         if self.main_loss is not None and self.main_loss not in reading.losses:
-            new, old = standing_of(name), standing_of(self.main_loss)
+            new, old = loss_priority(name), loss_priority(self.main_loss)
             is_next_step = reading.step is not None and position > self._main_at
             self._main_missed += 1
-            displaces = new < old or (new < Standing.AVERAGE and (new == old or is_next_step))
+            displaces = new < old or (new < LossPriority.AVERAGE and (new == old or is_next_step))
             if not displaces and self._main_missed < STALE_AFTER_READINGS:
                 return
         self.main_loss, self._main_at, self._main_missed = name, position, 0
@@ -325,6 +325,6 @@ class _LatestValues:
 
 def loss_in_words(name: str) -> str:
     """The subject of a sentence about that loss."""
-    if standing_of(name) == Standing.TERM:
+    if loss_priority(name) == LossPriority.TERM:
         return f"The loss term {name}"
     return "The training loss" if name.lower() == "loss" else f"The training loss ({name})"

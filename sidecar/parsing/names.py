@@ -35,7 +35,7 @@ class Quantity(Enum):
 COUNTERS = (Quantity.STEP, Quantity.EPOCH)
 
 
-class Standing(IntEnum):
+class LossPriority(IntEnum):
     """Of several losses, the lowest here is the run's main one."""
 
     TOTAL = 0
@@ -49,7 +49,7 @@ class NameMeaning(NamedTuple):
     quantity: Quantity
     validation: bool = False
     preference: int = 0
-    """Among names for one quantity, the lowest wins. For a loss this is its `Standing`."""
+    """Among names for one quantity, the lowest wins. For a loss this is its `LossPriority`."""
 
 
 def word_set(text: str) -> frozenset[str]:
@@ -139,7 +139,7 @@ def meaning_of(name: str) -> NameMeaning | None:
     if _is_loss(name, words, core):
         if words[-1] in _SETTING_ENDINGS or words[0] in ("lambda", "w", "last") or _is_filed_under_losses(name):
             return None
-        return NameMeaning(Quantity.LOSS, validation, _standing(words))
+        return NameMeaning(Quantity.LOSS, validation, _priority(words))
     if known := _NAMES.get(joined):
         return known._replace(validation=validation)
     if _SETTING_ENDINGS.isdisjoint(words) and "warmup" not in words:
@@ -168,28 +168,28 @@ def _is_filed_under_losses(name: str) -> bool:
     return "/" in name and "loss" not in leaf and not _METRIC_WORDS.isdisjoint(leaf)
 
 
-def _standing(words: list[str]) -> Standing:
+def _priority(words: list[str]) -> LossPriority:
     named = words[:-1] if words[-1] == "value" else words
     rest = {word for word in named if word not in _PLAIN_WORDS and word not in VALIDATION_WORDS}
     if rest - TRAINING_WORDS - _TOTAL_WORDS - _AVERAGE_WORDS - {"trainloss"}:
-        return Standing.TERM
+        return LossPriority.TERM
     # Hugging Face's `train/train_loss` is the mean of the whole run.
     if rest & _AVERAGE_WORDS or words == ["train", "train", "loss"]:
-        return Standing.AVERAGE
+        return LossPriority.AVERAGE
     if rest & _TOTAL_WORDS:
-        return Standing.TOTAL
-    return Standing.QUALIFIED if rest else Standing.PLAIN
+        return LossPriority.TOTAL
+    return LossPriority.QUALIFIED if rest else LossPriority.PLAIN
 
 
 @lru_cache(_CACHED_NAMES)
-def standing_of(name: str) -> int:
+def loss_priority(name: str) -> int:
     meaning = meaning_of(name)
-    return meaning.preference if meaning and meaning.quantity is Quantity.LOSS else Standing.TERM
+    return meaning.preference if meaning and meaning.quantity is Quantity.LOSS else LossPriority.TERM
 
 
 def loss_order(name: str) -> tuple[int, bool]:
     """Sorts the main loss first. Among terms, `actor/loss` is the sum of `actor/pg_loss` and its like."""
-    return standing_of(name), not name.endswith("/loss")
+    return loss_priority(name), not name.endswith("/loss")
 
 
 def main_loss(names: Iterable[str]) -> str:
@@ -202,8 +202,8 @@ def without_averages(losses: Mapping[str, float]) -> dict[str, float]:
     names = sorted(losses, key=loss_order)
     if len(names) > MAX_LOSS_NAMES:  # no NaN may be among those left out
         names[1:] = sorted(names[1:], key=lambda name: math.isfinite(losses[name]))[: MAX_LOSS_NAMES - 1]
-    if names and standing_of(names[0]) < Standing.AVERAGE:
-        names = [name for name in names if standing_of(name) != Standing.AVERAGE]
+    if names and loss_priority(names[0]) < LossPriority.AVERAGE:
+        names = [name for name in names if loss_priority(name) != LossPriority.AVERAGE]
     return {name: losses[name] for name in names}
 
 

@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from sidecar.job.loss_windows import LossPoint, LossWindow, median_of
-from sidecar.parsing.names import Standing, standing_of
+from sidecar.parsing.names import LossPriority, loss_priority
 
 BASELINE_WINDOWS = 8
 MIN_BASELINE_WINDOWS = 3
@@ -129,7 +129,7 @@ class Course:
         self.ceiling = max(abs(first.points()[0].loss), abs(first.low))
         """The highest level before the latest windows."""
         self.rise: Rise | None = None
-        self._is_term = standing_of(first.name) == Standing.TERM
+        self._is_term = loss_priority(first.name) == LossPriority.TERM
         self._recent: deque[LossWindow] = deque(maxlen=BASELINE_WINDOWS)
         self._best: Baseline | None = None
         self._departure: tuple[LossWindow, LossWindow] | None = None

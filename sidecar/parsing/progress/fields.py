@@ -10,9 +10,9 @@ from sidecar.parsing.names import (
     COUNTERS,
     TRAINING_WORDS,
     VALIDATION_WORDS,
+    LossPriority,
     NameMeaning,
     Quantity,
-    Standing,
     meaning_of,
     words_of,
 )
@@ -109,7 +109,7 @@ class Field:
 
     @property
     def preference(self) -> int:
-        return self.meaning.preference if self.meaning else Standing.TERM
+        return self.meaning.preference if self.meaning else LossPriority.TERM
 
     def take(self, label: Label, label_start: int, meaning: NameMeaning | None) -> None:
         self.key, self.name = label.key, (label_start + label.name[0], label_start + label.name[1])
@@ -248,7 +248,7 @@ def _name_listed_losses(text: str, fields: list[Field]) -> None:
         is_listed = before.is_a(Quantity.LOSS) and (count or before.label.rstrip().endswith("["))
         count = count + 1 if is_listed and not field.meaning and field.label.strip() in (",", "") else 0
         if count:
-            field.meaning, field.held_out = NameMeaning(Quantity.LOSS, preference=Standing.TERM), before.held_out
+            field.meaning, field.held_out = NameMeaning(Quantity.LOSS, preference=LossPriority.TERM), before.held_out
             field.name = field.key = f"loss[{count}]"
     listed: NameMeaning | None = None
     for field in fields:
@@ -275,7 +275,7 @@ def _guess_losses(text: str, fields: list[Field]) -> None:
 
 
 def _term_called(key: str) -> NameMeaning:
-    return NameMeaning(Quantity.LOSS, preference=Standing.TOTAL if key in ("total", "tot") else Standing.TERM)
+    return NameMeaning(Quantity.LOSS, preference=LossPriority.TOTAL if key in ("total", "tot") else LossPriority.TERM)
 
 
 def _may_be_loss(text: str, field: Field) -> bool:

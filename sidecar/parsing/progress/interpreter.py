@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from sidecar.observations import Ignored, Observation, Reading
 from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
 from sidecar.parsing.lines.ranks import rank_of
-from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, Standing, as_counter, as_epoch, standing_of, without_averages
+from sidecar.parsing.names import (
+    LIGHTNING_PLACEHOLDER,
+    LossPriority,
+    as_counter,
+    as_epoch,
+    loss_priority,
+    without_averages,
+)
 from sidecar.parsing.numbers import Span, all_finite, read_logged_number
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.fields import Form
@@ -238,7 +245,7 @@ class Interpreter:
         self._bar_loss_was_finite |= math.isfinite(losses["loss"])
         if not self._bar_loss_was_finite and LIGHTNING_PLACEHOLDER in text:
             logged = {name: value for name, value in losses.items() if name != "loss"}
-            if all_finite(logged) and any(standing_of(name) != Standing.AVERAGE for name in logged):
+            if all_finite(logged) and any(loss_priority(name) != LossPriority.AVERAGE for name in logged):
                 del losses["loss"]
 
     def _against_losses(self, layout: ReadingLayout, losses: dict[str, float], step: int | None) -> SetAside | None:

@@ -8,9 +8,9 @@ from sidecar.parsing.names import (
     COUNTERS,
     TRAINING_WORDS,
     VALIDATION_WORDS,
+    LossPriority,
     NameMeaning,
     Quantity,
-    Standing,
     meaning_of,
     word_set,
     words_of,
@@ -103,7 +103,7 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
         return pair, 2
     if last is None:
         # A long word may follow only before a sign: "loss x 0.5" and "loss reconstruction: 0.5", not "loss exceeds 5".
-        is_long = len(words[-1]) > _MAX_TAG_CHARS and pair.preference == Standing.TERM and before != "cross"
+        is_long = len(words[-1]) > _MAX_TAG_CHARS and pair.preference == LossPriority.TERM and before != "cross"
         is_long = is_long and not (is_assigned and not words[-1].endswith("ed"))
         return None if is_long or words[-1].lower() in _NOT_A_TAG else pair._replace(validation=whole.validation), 2
     is_whole_name = not words[-1].isalpha() and before not in TRAINING_WORDS

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, RUN_SUMMARY_NAME, Quantity, Standing
+from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, RUN_SUMMARY_NAME, LossPriority, Quantity
 from sidecar.parsing.numbers import Span, is_non_finite
 from sidecar.parsing.progress import context
 from sidecar.parsing.progress.context import Trust
@@ -148,7 +148,7 @@ def _layout(
         grad_norm=grad_norm.value if grad_norm else None,
         bar=bar.form if bar else None,
     )
-    if counters and all(field.preference == Standing.TERM for field in own):
+    if counters and all(field.preference == LossPriority.TERM for field in own):
         unnamed = [
             (field.name, field.value) for field in group if field.may_be_loss and not isinstance(field.name, str)
         ]
@@ -195,8 +195,8 @@ def _with_losses(
         return not is_non_finite(text[slice(*field.value)])
 
     main, *others = sorted(fields, key=lambda field: (field.preference, not field.key.endswith("/loss")))
-    if main.preference < Standing.AVERAGE:
-        others = [field for field in others if field.preference != Standing.AVERAGE]
+    if main.preference < LossPriority.AVERAGE:
+        others = [field for field in others if field.preference != LossPriority.AVERAGE]
     if len(others) >= MAX_LOSS_NAMES:
         others = sorted(others, key=is_finite)[: MAX_LOSS_NAMES - 1]
     is_summary = layout.step is None and formats.first(ProgressMeaning.AVERAGE, text) is not None
@@ -208,7 +208,7 @@ def _with_losses(
         trust=Trust.IF_FAMILIAR if is_prose and not is_finite(main) else Trust.FULL,
         is_prose=is_prose and is_finite(main),
         wording=" ".join(main.label.replace(MASK, " ").split()[-4:]) if is_alone else "",
-        averages_only=is_summary or all(field.preference == Standing.AVERAGE for field in fields),
+        averages_only=is_summary or all(field.preference == LossPriority.AVERAGE for field in fields),
         secondary=why_secondary(text, formats),
         guessed=main.form is Form.GUESSED,
     )

@@ -7,9 +7,9 @@ from sidecar.parsing.names import (
     COUNTERS,
     MAX_LOSS_NAMES,
     VALIDATION_WORDS,
+    LossPriority,
     NameMeaning,
     Quantity,
-    Standing,
     meaning_of,
     word_set,
 )
@@ -78,7 +78,7 @@ def row_layouts(shape: str, header: Header, formats: ProgressFormats) -> tuple[R
 
 def _column_meaning(name: str, header: Header) -> NameMeaning | None:
     if name.lower() in _YOLO_LOSSES and "cls" in header:
-        return NameMeaning(Quantity.LOSS, preference=Standing.TOTAL if name == "total" else Standing.TERM)
+        return NameMeaning(Quantity.LOSS, preference=LossPriority.TOTAL if name == "total" else LossPriority.TERM)
     return meaning_of(_SPACY_COLUMNS.get(name, name))
 
 
