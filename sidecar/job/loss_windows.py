@@ -39,7 +39,7 @@ class LossPoint(NamedTuple):
     evidence: Evidence
 
 
-class _Part(NamedTuple):
+class _WindowPart(NamedTuple):
     """Some of a window's readings: rows of the stretch that came with a step, or else the step's own."""
 
     step: Step
@@ -66,7 +66,7 @@ class LossWindow(Observation, frozen=True, kw_only=True, eq=False):
     """Of its last reading."""
     may_rise: bool
     """The loss is of reinforcement learning or a GAN, or can be negative. Such a loss rises in healthy runs."""
-    parts: list[_Part]
+    parts: list[_WindowPart]
 
     def points(self) -> list[LossPoint]:
         """Each reading with its place. This is slow: it is for wording an incident."""
@@ -124,7 +124,7 @@ class _WindowedCurve:
         self._losses: list[float] = []
         self._norms: list[float] = []
         self._rates: list[float] = []
-        self._parts: list[_Part] = []
+        self._parts: list[_WindowPart] = []
 
     def take(self, step: Step) -> list[LossWindow]:
         windows: list[LossWindow] = []
@@ -136,7 +136,7 @@ class _WindowedCurve:
         loss = step.losses[self._name]
         if math.isfinite(loss) and (not step.numbered or self._last_step != last):
             self._losses.append(loss)
-            self._parts.append(_Part(step, None, self._position))
+            self._parts.append(_WindowPart(step, None, self._position))
             lone = self._lone_values
             _add_finite(self._norms, lone.grad_norm if step.grad_norm is None else step.grad_norm)
             _add_finite(self._rates, lone.learning_rate if step.learning_rate is None else step.learning_rate)
@@ -168,7 +168,7 @@ class _WindowedCurve:
         values, start = losses if len(rows) == len(losses) else losses[rows], 0
         while start < len(rows):
             end = min(len(rows), start + self._size - len(self._losses))
-            self._parts.append(_Part(step, rows[start:end], self._position))  # type: ignore[arg-type]
+            self._parts.append(_WindowPart(step, rows[start:end], self._position))  # type: ignore[arg-type]
             if len(rates):
                 self._rates.append(float(rates[start:end].max()))
             if end - start == self._size:
@@ -226,7 +226,7 @@ def _add_finite(values: list[float], value: float | None) -> None:
         values.append(value)
 
 
-def _position_of(part: _Part, row: int) -> int:
+def _position_of(part: _WindowPart, row: int) -> int:
     """Losses that were printed without their steps are taken to be evenly spaced."""
     step, stretch = part.step, part.step.earlier or Stretch()
     if stretch.steps is not None and step.number is not None and math.isfinite(stretch.steps[row]):
@@ -235,7 +235,7 @@ def _position_of(part: _Part, row: int) -> int:
     return part.position_before + round((step.position - part.position_before) * (int(row) + 1) / count)
 
 
-def _points_of(part: _Part, name: str) -> Iterator[LossPoint]:
+def _points_of(part: _WindowPart, name: str) -> Iterator[LossPoint]:
     step, stretch = part.step, part.step.earlier
     if part.rows is None or stretch is None or stretch.losses is None:
         yield LossPoint(step.losses[name], step.position, step.number, step.epoch, step.evidence)

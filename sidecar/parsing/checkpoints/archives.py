@@ -13,7 +13,7 @@ SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """Bytes that hold tensors: a range of the file, or a stream that unpacks them."""
 
     size: int
@@ -48,17 +48,17 @@ class Archive:
         """Where the archive begins, if other data comes before it."""
         return min(entry.header_offset for entry in self._zip.infolist())
 
-    def member(self, name: str) -> Member:
+    def member(self, name: str) -> ArchiveMember:
         try:
             entry = self._zip.getinfo(name)
         except KeyError:
             raise Incomplete("is damaged: the data of a tensor is missing") from None
         if entry.compress_type == zipfile.ZIP_DEFLATED:
-            return Member(entry.file_size, unpack=partial(self._zip.open, entry))
+            return ArchiveMember(entry.file_size, unpack=partial(self._zip.open, entry))
         if entry.compress_type != zipfile.ZIP_STORED:
             raise Unsupported("is compressed in a way that cannot be checked")
         signature, name_size, extra_size = _LOCAL_HEADER.unpack(self._file.at(entry.header_offset, _LOCAL_HEADER.size))
         if signature != SIGNATURE:
             raise Incomplete("is damaged: a part of the archive is not where its directory says")
         start = entry.header_offset + _LOCAL_HEADER.size + name_size + extra_size
-        return Member(entry.file_size, self._file.part(start, entry.file_size))
+        return ArchiveMember(entry.file_size, self._file.part(start, entry.file_size))

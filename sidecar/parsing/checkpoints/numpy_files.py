@@ -3,7 +3,7 @@
 import re
 
 from sidecar.parsing.checkpoints import pickled_arrays
-from sidecar.parsing.checkpoints.archives import Archive, Member
+from sidecar.parsing.checkpoints.archives import Archive, ArchiveMember
 from sidecar.parsing.checkpoints.contents import Contents, Incomplete, Unsupported, Window
 
 _MAGIC = b"\x93NUMPY"
@@ -20,7 +20,7 @@ def is_array(head: bytes) -> bool:
 
 def read_array(file: Window, name: str) -> Contents:
     contents = Contents()
-    _add(contents, name.removesuffix(".npy"), Member(file.size, file))
+    _add(contents, name.removesuffix(".npy"), ArchiveMember(file.size, file))
     return contents
 
 
@@ -35,7 +35,7 @@ def read_archive(archive: Archive) -> Contents:
     return contents
 
 
-def _add(contents: Contents, key: str, member: Member) -> None:
+def _add(contents: Contents, key: str, member: ArchiveMember) -> None:
     stream = member.open()
     version = stream.read(len(_MAGIC) + 2)[len(_MAGIC)]
     size = int.from_bytes(stream.read(2 if version == 1 else 4), "little")

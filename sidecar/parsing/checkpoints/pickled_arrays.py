@@ -8,7 +8,7 @@ import re
 from functools import partial
 from typing import IO, Any, cast
 
-from sidecar.parsing.checkpoints.archives import Member
+from sidecar.parsing.checkpoints.archives import ArchiveMember
 from sidecar.parsing.checkpoints.contents import MAX_DIMENSIONS, Contents, Tensor, Unsupported, Window
 from sidecar.parsing.checkpoints.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FloatType
 from sidecar.parsing.checkpoints.pickles import Blob, Node, read_pickle, walk
@@ -33,11 +33,11 @@ def read(file: Window, name: str) -> Contents:
     if isinstance(root, Node) and root.name == "_reconstruct" and isinstance(root.state[4], list):
         root = root.state[4][0]  # `numpy.save` wraps a dictionary in an array of one object
     contents = counters_in(root)
-    add_arrays(contents, root, Member(file.size, file), uint16_is_bfloat16=".pd" in name)  # as in Paddle
+    add_arrays(contents, root, ArchiveMember(file.size, file), uint16_is_bfloat16=".pd" in name)  # as in Paddle
     return contents
 
 
-def add_arrays(contents: Contents, root: Any, pickle: Member, *, uint16_is_bfloat16: bool = False) -> None:
+def add_arrays(contents: Contents, root: Any, pickle: ArchiveMember, *, uint16_is_bfloat16: bool = False) -> None:
     """`root` is what was read from `pickle`."""
     for keys, array in walk(root, _ARRAYS):
         dtype, shape, data = _parts_of(array)
@@ -88,7 +88,7 @@ def _parts_of(array: Node) -> tuple[Node, Any, Any]:
     raise Unsupported(_OTHER_ARRAYS)  # joblib's, or JAX's
 
 
-def _bytes_of_text(pickle: Member, text: str | Blob) -> IO[bytes]:
+def _bytes_of_text(pickle: ArchiveMember, text: str | Blob) -> IO[bytes]:
     """Protocol 2, which `torch.save` uses, has no bytes. Each is written as the character of that number, in UTF-8."""
     if isinstance(text, str):
         return io.BytesIO(text.encode("latin-1"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from sidecar.parsing.checkpoints.archives import Archive, Member
+from sidecar.parsing.checkpoints.archives import Archive, ArchiveMember
 from sidecar.parsing.checkpoints.contents import MAX_DIMENSIONS, Contents, Incomplete, Window
 from sidecar.parsing.checkpoints.floats import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, FLOAT64
 from sidecar.parsing.checkpoints.pickled_arrays import add_arrays, counters_in
@@ -61,16 +61,18 @@ def read_legacy(file: Window, name: str) -> Contents:
     storages, offset = {}, stream.tell()
     for key in map(_text, keys):
         size = int.from_bytes(file.at(offset, _COUNT_BYTES), "little") * widths[key]
-        storages[key] = Member(size, file.part(offset + _COUNT_BYTES, size))
+        storages[key] = ArchiveMember(size, file.part(offset + _COUNT_BYTES, size))
         offset += _COUNT_BYTES + size
-    return _contents(root, Member(file.size, file), storages.__getitem__, "<")
+    return _contents(root, ArchiveMember(file.size, file), storages.__getitem__, "<")
 
 
 def _pickle_in(archive: Archive) -> str | None:
     return next((name for name in archive.names if name.partition("/")[2] == "data.pkl"), None)
 
 
-def _contents(root: Any, pickle: Member, storage_of: Callable[[str], Member], byte_order: str) -> Contents:
+def _contents(
+    root: Any, pickle: ArchiveMember, storage_of: Callable[[str], ArchiveMember], byte_order: str
+) -> Contents:
     contents = counters_in(root)
     add_arrays(contents, root, pickle)
     for keys, tensor in walk(root, _TENSORS):
