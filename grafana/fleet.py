@@ -3,16 +3,18 @@
 from grafana_foundation_sdk.builders import dashboard, stat, statetimeline, table, timeseries
 
 from grafana import panels, run
+from grafana.panels import CHOSEN, NODE
 
-RUNS = 'run=~"$run"'
+NAMED = 'run=~"$run"'
+RUNS = f"{NAMED}, {CHOSEN}"
 JOB = "run, job_id, user, namespace"
-NODE = "on (job, instance, run)"
-JOB_COLUMNS = {"run": "Run", "job_id": "Job", "user": "User"}
+JOB_COLUMNS = {"run": "Run", "job_id": "Job", "user": "User", "namespace": "Namespace"}
 JOB_LEGEND = "{{run}} {{job_id}} {{user}}"
 LIVE = f"sidecar:node_live{{{RUNS}}}"
 CAUSES = f"sidecar:run_cause{{{RUNS}}}"
 STATUS = f"(sidecar_run_status{{{RUNS}}} and {NODE} {LIVE})"
-GPUS = f"(sidecar_gpu_info{{{RUNS}}} and {NODE} {LIVE})"
+WARNINGS = f"(sidecar_run_warning{{{RUNS}}} == 1 and {NODE} {LIVE})"
+GPUS = f"(sidecar_gpu_info{{{NAMED}}} and {NODE} {LIVE})"
 # A failed job that still runs holds its GPUs on every node, whichever node the cause is on.
 # LIVE is 0, so adding to it gives a value the run's labels.
 HELD_GPUS = (
@@ -29,7 +31,7 @@ LAST_SEEN = f"last_over_time(sidecar_run_last_seen_timestamp_seconds{{{RUNS}}}[$
 
 def build() -> dashboard.Dashboard:
     board = panels.board("Training fleet", "sidecar-fleet", "Which training runs are failing, and why.")
-    board.with_variable(panels.label_variable("run", "Run", "sidecar_run_info", several=True))
+    board.with_variable(panels.label_variable("run", "Run", CHOSEN))
     for panel in (*_figures(), *map(_linked, _listings()), *_history()):
         board.with_panel(panel)
     return board
@@ -63,10 +65,10 @@ def _listings() -> list[table.Panel]:
     return [
         panels.listing(
             "Failing runs, and why",
-            "One row for each job: the cause and the node where it arose, as in the alert.",
-            f"1000 * ({CAUSES} * 0 + ignoring (kind) group_left () last_over_time("
+            "One row for each job: the cause, and the node and rank where it arose, as in the alert.",
+            f"1000 * ({panels.with_rank(CAUSES)} * 0 + ignoring (kind, rank) group_left () last_over_time("
             "sidecar_run_start_timestamp_seconds[2h]))",
-            {**JOB_COLUMNS, "kind": "Cause", "host": "Node", "run_id": "Run ID", "Value": "Started"},
+            {**JOB_COLUMNS, "kind": "Cause", "host": "Node", "rank": "Rank", "run_id": "Run ID", "Value": "Started"},
             span=16,
         ).override_by_name("Started", panels.column(unit="dateTimeFromNow")),
         panels.listing(
@@ -94,6 +96,20 @@ def _listings() -> list[table.Panel]:
             {**JOB_COLUMNS, "kind": "Verdict", "host": "Node", "run_id": "Run ID", "Value": "Last seen"},
             span=16,
         ).override_by_name("Last seen", panels.column(unit="dateTimeFromNow")),
+        panels.listing(
+            "Open warnings",
+            "Runs that go on but may be wasted or slowed, as by a divergence, a loss that never moves or a straggler.",
+            WARNINGS,
+            {**JOB_COLUMNS, "kind": "Warning", "host": "Node"},
+            span=16,
+        ),
+        panels.listing(
+            "Work at risk",
+            "The age of each running job's last checkpoint, oldest first. A job that has saved none is not listed.",
+            f"sort_desc(time() - {_by_job('max', 'sidecar_checkpoint_last_saved_timestamp_seconds')})",
+            {**JOB_COLUMNS, "Value": "Since last checkpoint"},
+            span=8,
+        ).override_by_name("Since last checkpoint", panels.column(unit="s")),
     ]
 
 
@@ -110,7 +126,7 @@ def _history() -> list[statetimeline.Panel | timeseries.Panel]:
 
 def _by_job(aggregate: str, metric: str) -> str:
     """For a metric that does not say which job it is of."""
-    by_node = f"{aggregate} by (job, instance, run) ({metric}{{{RUNS}}})"
+    by_node = f"{aggregate} by (job, instance, run) ({metric}{{{NAMED}}})"
     return f"{aggregate} by ({JOB}) ({LIVE} + {NODE} group_left () {by_node})"
 
 
@@ -119,5 +135,7 @@ def _runs(nodes: str) -> str:
 
 
 def _linked(listing: table.Panel) -> table.Panel:
-    url = f"/d/{run.UID}?var-run=${{__value.raw:percentencode}}&${{datasource:queryparam}}&${{__url_time_range}}"
+    row = "var-job_id=${__data.fields.Job:percentencode}&var-user=${__data.fields.User:percentencode}"
+    kept = "${namespace:queryparam}&${datasource:queryparam}&${__url_time_range}"
+    url = f"/d/{run.UID}?var-run=${{__value.raw:percentencode}}&{row}&{kept}"
     return listing.override_by_name("Run", panels.column(links=[{"title": "Open this run", "url": url}]))

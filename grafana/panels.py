@@ -10,6 +10,10 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 TAG = "training-sidecar"
 DATASOURCE = look.DataSourceRef(type_val="prometheus", uid="${datasource}")
+OWNER = 'namespace=~"$namespace", user=~"$user"'
+CHOSEN = f'{OWNER}, job_id=~"$job_id"'
+"""Only the sidecar_run_* series, and those recorded from them, carry these labels."""
+NODE = "on (job, instance, run)"
 STATUSES = {"0": ("Healthy", "green"), "1": ("Degraded", "orange"), "2": ("Failed", "red")}
 
 
@@ -25,15 +29,19 @@ def board(title: str, uid: str, description: str) -> dashboard.Dashboard:
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(siblings)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(label_variable("namespace", "Namespace", ""))
+        .with_variable(label_variable("user", "User", 'namespace=~"$namespace"'))
+        .with_variable(label_variable("job_id", "Job", OWNER))
     )
 
 
-def label_variable(name: str, title: str, selector: str, *, several: bool) -> dashboard.QueryVariable:
+def label_variable(name: str, title: str, among: str, *, several: bool = True) -> dashboard.QueryVariable:
+    """`All` also takes the runs without that label, such as those outside Kubernetes for the namespace."""
     variable = (
         dashboard.QueryVariable(name)
         .label(title)
         .datasource(DATASOURCE)
-        .query(f"label_values({selector}, {name})")
+        .query(f"label_values(sidecar_run_info{{{among}}}, {name})")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.ALPHABETICAL_ASC)
     )
@@ -114,6 +122,12 @@ def listing(title: str, description: str, expr: str, columns: Mapping[str, str],
         .span(span)
         .height(8)
     )
+
+
+def with_rank(causes: str) -> str:
+    """Gives each of these nodes the label `rank`, if its cause names one."""
+    ranks = 'count_values by (run_id, host) ("rank", last_over_time(sidecar_run_cause_rank[2h]) >= 0)'
+    return f"(({causes}) * on (run_id, host) group_left (rank) {ranks} or on (run_id, host) ({causes}))"
 
 
 def column(**properties: object) -> list[model.DynamicConfigValue]:

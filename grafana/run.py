@@ -3,22 +3,24 @@
 from grafana_foundation_sdk.builders import dashboard, stat, table, timeseries
 
 from grafana import panels
+from grafana.panels import CHOSEN, NODE
 
 UID = "sidecar-run"
 RUN = 'run="$run", instance=~"$instance"'
+JOB = f"{RUN}, {CHOSEN}"
 LEVELS = {"1": ("Warning", "orange"), "2": ("Critical", "red")}
 # The nodes of the latest attempt: those that were still there when the last one to start did.
 ATTEMPT = (
-    f"on (run_id, host) (last_over_time(sidecar_run_last_seen_timestamp_seconds{{{RUN}}}[$__range])"
-    f" >= scalar(max(last_over_time(sidecar_run_start_timestamp_seconds{{{RUN}}}[$__range]))))"
+    f"on (run_id, host) (last_over_time(sidecar_run_last_seen_timestamp_seconds{{{JOB}}}[$__range])"
+    f" >= scalar(max(last_over_time(sidecar_run_start_timestamp_seconds{{{JOB}}}[$__range]))))"
 )
 
 
 def build() -> dashboard.Dashboard:
     board = (
         panels.board("Training run", UID, "One training run: its verdict, losses, pace and resources.")
-        .with_variable(panels.label_variable("run", "Run", "sidecar_run_info", several=False))
-        .with_variable(panels.label_variable("instance", "Node", 'sidecar_run_info{run="$run"}', several=True))
+        .with_variable(panels.label_variable("run", "Run", CHOSEN, several=False))
+        .with_variable(panels.label_variable("instance", "Node", f'{CHOSEN}, run="$run"'))
         .annotations([_incident_marks("critical", "red"), _incident_marks("warning", "orange")])
     )
     for panel in _verdict():
@@ -31,17 +33,32 @@ def build() -> dashboard.Dashboard:
     return board
 
 
-def _now(metric: str) -> str:
+def _series(metric: str) -> str:
     return f"sidecar_{metric}{{{RUN}}}"
+
+
+def _of_the_job(expr: str) -> str:
+    """Two users' runs may have one name, and most metrics do not say whose they are."""
+    return f"({expr} and {NODE} sidecar_run_info{{{JOB}}})"
+
+
+def _now(metric: str) -> str:
+    return _of_the_job(_series(metric))
+
+
+def _rate(metric: str) -> str:
+    return _of_the_job(f"rate({_series(metric)}[$__rate_interval])")
 
 
 def _last(metric: str) -> str:
     """The exporter is gone once the job has ended, but its last word still counts."""
-    return f"last_over_time({_now(metric)}[$__range])"
+    if metric.startswith("run_"):
+        return f"last_over_time(sidecar_{metric}{{{JOB}}}[$__range])"
+    return f"last_over_time({_now(metric)}[$__range:])"
 
 
 def _active(severity: str) -> str:
-    return f'sidecar_incident_active{{{RUN}, severity="{severity}"}} == 1'
+    return _of_the_job(f'sidecar_incident_active{{{RUN}, severity="{severity}"}} == 1')
 
 
 def _incident_levels() -> str:
@@ -50,7 +67,8 @@ def _incident_levels() -> str:
 
 def _incident_marks(severity: str, colour: str) -> dashboard.AnnotationQuery:
     """A mark at the moment when each incident began, even if it was over between two scrapes."""
-    began = f"last_over_time({_now('incident_first_seen_timestamp_seconds')}[1m])"
+    first_seen = f"last_over_time({_series('incident_first_seen_timestamp_seconds')}[1m])"
+    began = f"{first_seen} and {NODE} last_over_time(sidecar_run_info{{{JOB}}}[1m])"
     ever_critical = f'max_over_time(sidecar_incident_active{{{RUN}, severity="critical"}}[$__range] @ end()) == 1'
     operator = "and" if severity == "critical" else "unless"
     return (
@@ -71,33 +89,42 @@ def _incident_marks(severity: str, colour: str) -> dashboard.AnnotationQuery:
 def _verdict() -> list[stat.Panel]:
     status = f"max({_last('run_status')} and {ATTEMPT})"
     cause = f"topk(1, {_last('run_cause_score')} > 0 and {ATTEMPT})"
-    live = f"count(sidecar:node_live{{{RUN}}}) or vector(0)"
+    live = f"count(sidecar:node_live{{{JOB}}}) or vector(0)"
     quiet = f"time() - max({_last('training_last_progress_timestamp_seconds')})"
+    rank = f"{_last('run_cause_rank')} >= 0 and on (run_id, host) {cause}"
+    unsaved = f"time() - max({_last('checkpoint_last_saved_timestamp_seconds')})"
     return [
         panels.number("Status", "The worst among the nodes of the latest attempt.", status)
         .mappings(panels.named(panels.STATUSES))
         .span(3),
         panels.words("Root cause", "The cause, and the node where it arose.", cause, "{{kind}} on {{host}}")
         .no_value("None")
-        .span(9),
-        panels.number("Nodes running", "Nodes with a live sidecar.", live).span(3),
+        .span(6),
+        panels.number("Rank at fault", "The root cause's rank, where it names one.", rank).no_value("None").span(2),
+        panels.number("Nodes running", "Nodes with a live sidecar.", live).span(2),
         panels.number("Step", "As the job last printed it.", f"max({_last('training_step')})").span(3),
-        panels.number("Epoch", "As the job last printed it.", f"max({_last('training_epoch')})").span(3),
+        panels.number("Epoch", "As the job last printed it.", f"max({_last('training_epoch')})").span(2),
         panels.number("Since last progress", "Time since any node moved on.", quiet, unit="s").span(3),
+        panels.number("Since last checkpoint", "Time since any node saved one.", unsaved, unit="s")
+        .no_value("None seen")
+        .span(3),
     ]
 
 
 def _training() -> list[timeseries.Panel]:
-    pace = f"rate({_now('training_steps_total')}[$__rate_interval])"
+    pace = _rate("training_steps_total")
     quiet = f"time() - {_now('training_last_progress_timestamp_seconds')}"
+    unsaved = f"time() - {_now('checkpoint_last_saved_timestamp_seconds')}"
     return [
         panels.graph("Losses", "none", {"{{name}} {{instance}}": _now("training_loss")}, span=12).description(
             "The last value at each scrape. A NaN or infinite loss is a gap."
         ),
-        panels.graph("Pace", "suffix: steps/s", {"{{instance}}": pace}, span=12).min(0),
+        panels.graph("Validation losses", "none", {"{{name}} {{instance}}": _now("validation_loss")}, span=12),
         panels.graph("Learning rate", "sci", {"{{instance}}": _now("training_learning_rate")}),
         panels.graph("Gradient norm", "none", {"{{instance}}": _now("training_gradient_norm")}),
-        panels.graph("Time without progress", "s", {"{{instance}}": quiet}),
+        panels.graph("Pace", "suffix: steps/s", {"{{instance}}": pace}).min(0),
+        panels.graph("Time without progress", "s", {"{{instance}}": quiet}, span=12),
+        panels.graph("Age of the last checkpoint", "s", {"{{instance}}": unsaved}, span=12).min(0),
     ]
 
 
@@ -115,7 +142,7 @@ def _gpus() -> list[timeseries.Panel]:
 
 
 def _host() -> list[timeseries.Panel]:
-    cpu = f"rate({_now('job_cpu_seconds_total')}[$__rate_interval])"
+    cpu = _rate("job_cpu_seconds_total")
     memory = {"{{instance}}": _now("job_memory_bytes"), "Limit {{instance}}": _now("job_memory_limit_bytes")}
     return [
         panels.graph("Memory", "bytes", memory, span=12).min(0),

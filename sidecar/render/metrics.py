@@ -93,6 +93,10 @@ class SnapshotCollector(Collector):
                 if kind not in WARNING_ONLY_KINDS
             ),
         )
+        rank = root.rank if root and root.rank is not None else -1
+        yield self._single(
+            "run_cause_rank", "The root cause's rank. -1 without a cause, or if it names none.", rank, who
+        )
         yield self._family(
             "run_warning",
             "1 while a warning is open that is worth a message.",
