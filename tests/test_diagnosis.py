@@ -92,3 +92,20 @@ def test_a_hang_causes_a_later_timeout_but_follows_from_an_earlier_error():
 
 def test_warnings_alone_have_no_root_cause():
     assert diagnose(incidents((Kind.LOSS_SPIKE, {"severity": Severity.WARNING})))[0] is None
+
+
+CAUGHT = 'Traceback (most recent call last):\n  File "a.py", line 4, in score\nValueError: two symbols\n'
+
+
+@pytest.mark.parametrize(
+    ("last_loss", "then", "kind"),
+    [
+        ("inf", "2026-01-05 10:00:09 | ERROR | if you want to avoid this, do so\n" + CAUGHT, Kind.NAN_LOSS),
+        ("0.3", "", None),
+    ],
+)
+def test_pasted_steps_and_errors_keep_their_order(last_loss, then, kind):
+    losses = ["0.9", "0.8", "0.7", "0.6", last_loss]
+    steps = "".join(f"2026-01-05 10:00:0{n} | INFO | iter: {n}/36, total_loss: {x}\n" for n, x in enumerate(losses, 1))
+    cause = scan(" ".join((CAUGHT + steps + then).split())).root_cause
+    assert (cause and cause.kind) == kind

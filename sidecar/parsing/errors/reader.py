@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from sidecar.observations import Observation
 from sidecar.observations.errors import Finding, Milestone
-from sidecar.parsing.errors.line import LogLine, original_lines
+from sidecar.parsing.errors.line import LogLine
 from sidecar.parsing.errors.messages import MessageReader
 from sidecar.parsing.errors.repeats import Floods, in_bulk, repeated_over
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.parsing.lines.block import Block
+from sidecar.parsing.lines.pasted import original_lines
 from sidecar.parsing.lines.splitter import CUT_LINE_BYTES
 from sidecar.rules.schema import Rule
 

@@ -8,6 +8,7 @@ from sidecar.parsing.lines.block import Block, count_lines
 from sidecar.parsing.lines.collectors import Unwrapper
 from sidecar.parsing.lines.encoding import Utf8Transcoder
 from sidecar.parsing.lines.own_lines import OwnLineRemover
+from sidecar.parsing.lines.pasted import with_breaks_restored
 
 MAX_LINE_BYTES = 16384
 CUT_LINE_BYTES = MAX_LINE_BYTES * 7 // 8
@@ -88,7 +89,7 @@ class LineSplitter:
             lines = _RETURNS.sub(b"\r", lines).replace(b"\r\n", b"\n")
         if lines:
             self._after_return = lines.endswith(b"\r")
-        return self._own_lines.remove(lines)
+        return self._own_lines.remove(with_breaks_restored(lines))
 
 
 def _last_line_end(data: bytes, start: int, end: int) -> int:
