@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With no version, pip would fetch the CUDA build of PyTorch, which is several gigabytes.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-frameworks test-cluster wheels lint check-wheel check-oldest bench clean
+.PHONY: demo test test-frameworks test-cluster test-slurm wheels lint check-wheel check-oldest bench clean
 
 # The first run turns NaN and rotates its good checkpoints away. The second resumes from the one that the verdict names.
 demo: .venv/.tool
@@ -22,6 +22,10 @@ test-frameworks: .venv/.tests .venv-keras/.ready .venv-paddle/.ready
 
 test-cluster: .venv/.dev
 	$(BIN)/pytest -m cluster tests/cluster $(PYTEST_FLAGS)
+
+# Needs root: Slurm runs in namespaces of its own.
+test-slurm: .venv/.tests
+	tests/slurm/with-slurm $(BIN)/pytest -p no:cacheprovider -m slurm tests/slurm $(PYTEST_FLAGS)
 
 # Lets the image be built, and so test-cluster be run, where there is no network.
 wheels: .venv/.dev

@@ -19,7 +19,7 @@ from sidecar.incidents.verdict import Verdict, as_detected, verdict_of
 from sidecar.job.state import JobState
 from sidecar.job.steps import Step
 from sidecar.model import BlindSpot, Evidence, History, Incident, Kind, Report, Snapshot, State, to_number
-from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopStacks
+from sidecar.observations import LogChunk, LogEnd, LogGap, Observation, Reading, SourceStatus, StopReason, StopStacks
 from sidecar.observations.hardware import GpuSweep
 from sidecar.observations.nodes import NodeFacts
 from sidecar.observations.processes import ProcessSweep
@@ -79,6 +79,7 @@ class Engine:
         self._source_blind_spots: dict[str, tuple[BlindSpot, ...]] = {}
         self._own_blind_spots: list[BlindSpot] = []
         self._stop_stacks: StopStacks | None = None
+        self._stop_reason: StopReason | None = None
         self._dropped_bytes = 0
         self._finished = False
         self._shared: tuple[int, int] = 0, 1
@@ -116,6 +117,8 @@ class Engine:
                 self._explain(observation)
             case SourceStatus():
                 self._source_blind_spots[observation.source] = observation.blind_spots
+            case StopReason():
+                self._stop_reason, self._shown = observation, None
             case StopStacks():
                 self._stop_stacks, self._shown = observation, None
             case ProcessSweep() | GpuSweep():
@@ -363,6 +366,9 @@ class Engine:
         """Masked first and cut afterwards, so that no cut can leave part of a secret."""
         if self._stop_stacks and incident.id == self.job.lifecycle.stopping_for and "stacks" not in incident.details:
             incident = replace(incident, details=incident.details | {"stacks": self._stop_stacks.stacks})
+        if (why := self._stop_reason) and incident.kind is Kind.TERMINATED:
+            reason = f"The scheduler says so. {incident.summary}"
+            incident = replace(incident, summary=why.summary, reason=reason, advice=why.advice, retryable=why.retryable)
         masked = self.redactor.incident(incident)
         evidence = tuple(map(_shortened, masked.evidence))
         return replace(masked, evidence=evidence, host=self.identity.host, run_id=self.identity.run_id)

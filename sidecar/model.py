@@ -40,10 +40,13 @@ class Kind(StrEnum):
     LOSS_SPIKE = "loss_spike"
     NAN_VALIDATION = "nan_validation"
     SLOWDOWN = "slowdown"
+    STRAGGLER = "straggler"
     GPU_THROTTLED = "gpu_throttled"
 
 
-WARNING_ONLY_KINDS = frozenset({Kind.LOSS_SPIKE, Kind.NAN_VALIDATION, Kind.SLOWDOWN, Kind.GPU_THROTTLED})
+WARNING_ONLY_KINDS = frozenset(
+    {Kind.LOSS_SPIKE, Kind.NAN_VALIDATION, Kind.SLOWDOWN, Kind.STRAGGLER, Kind.GPU_THROTTLED}
+)
 STALL_KINDS = frozenset({Kind.DATALOADER_STALL, Kind.HANG})
 LEARNING_KINDS = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.DIVERGENCE, Kind.NOT_LEARNING})
 """These ruin one trial's model, and leave the process able to run the next."""

@@ -21,6 +21,7 @@ from sidecar.detectors.oom_kill import OomKillDetector
 from sidecar.detectors.resource_forecast import ResourceForecastDetector
 from sidecar.detectors.slowdown import SlowdownDetector
 from sidecar.detectors.stall.detector import StallDetector
+from sidecar.detectors.straggler import StragglerDetector
 from sidecar.detectors.zero_loss import ZeroLossDetector
 from sidecar.guard import Guard
 from sidecar.incidents.store import IncidentStore, IncidentTable
@@ -43,6 +44,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     FlatLossDetector,
     StallDetector,
     SlowdownDetector,
+    StragglerDetector,
     ResourceForecastDetector,
     OomKillDetector,
     LostOutputDetector,

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from sidecar.engine import Engine, Identity
 from sidecar.incidents.causes import exit_status_for
-from sidecar.model import BlindSpot, History, Report, Snapshot
+from sidecar.model import BlindSpot, History, Kind, Report, Snapshot
 from sidecar.monitor.nodes import NodeLink
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.pollers import Poller
 from sidecar.monitor.publisher import Publisher
 from sidecar.monitor.rule_cache import load_signatures
+from sidecar.monitor.slurm import ask_why_stopped
 from sidecar.monitor.stop import Stopper
 from sidecar.observations import JobExit, Observation, StopBegan
 from sidecar.observations.checkpoints import WorkerEnded
@@ -139,6 +140,7 @@ class Monitor:
             self._take_next(0.05)
         self._work_on_checkpoints(ending=True)  # which hands the log's last paths to the last poll
         self._drain()
+        self._ask_scheduler()
         deadline = time.monotonic() + LAST_CHECK_SECONDS
         self._await_checkpoints(deadline)
         with self._engine_lock:
@@ -226,6 +228,19 @@ class Monitor:
     def _consider_stop(self, snapshot: Snapshot) -> StopBegan | None:
         elsewhere = self._nodes.stop_elsewhere() if self._nodes else None
         return self.stopper.consider(snapshot) or self.stopper.follow(elsewhere)
+
+    def _ask_scheduler(self) -> None:
+        lifecycle = self._job.lifecycle
+        terminated = lifecycle.told_to_stop or any(
+            i.kind is Kind.TERMINATED and not i.resolved for i in self._job.incidents
+        )
+        if (
+            terminated
+            and lifecycle.stopping_for is None
+            and (why := ask_why_stopped(os.environ, lifecycle.stop_signal))
+        ):
+            with self._engine_lock:
+                self.engine.observe(why)
 
     def _wait_for_nodes(self) -> None:
         """Publishes meanwhile, because this node may be given the job's message to send."""

@@ -48,11 +48,12 @@ class StopPolicy:
         if _looks_trainable(report.progress):
             failing = [incident for incident in failing if incident.kind is not Kind.NAN_LOSS]
         self._open_since = {i.id: self._open_since.get(i.id, (now, i.count)) for i in failing}
-        cause_is_here = any(incident.failing and incident.role is Role.CAUSE for incident in report.incidents)
-        stops = [stop for incident in failing if (stop := self._plan_for(incident, cause_is_here=cause_is_here))]
+        known = (*report.incidents, *([report.job.root_cause] if report.job and report.job.root_cause else []))
+        cause_is_known = any(incident.failing and incident.role is Role.CAUSE for incident in known)
+        stops = [stop for incident in failing if (stop := self._plan_for(incident, cause_is_known=cause_is_known))]
         return min(stops, key=lambda stop: stop.at, default=None)
 
-    def _plan_for(self, incident: Incident, *, cause_is_here: bool) -> PlannedStop | None:
+    def _plan_for(self, incident: Incident, *, cause_is_known: bool) -> PlannedStop | None:
         since, count = self._open_since[incident.id]
         delay = 0.0
         if incident.kind is Kind.NAN_LOSS:
@@ -63,7 +64,7 @@ class StopPolicy:
             if incident.details.get("stalled_since") is None:
                 return None
             since, delay = incident.details["stalled_since"], self._stop_after
-        if incident.role is Role.CONSEQUENCE and not cause_is_here:
+        if incident.role is Role.CONSEQUENCE and not cause_is_known:
             delay = max(delay, CONSEQUENCE_SECONDS)
         return PlannedStop(since + delay, incident)
 

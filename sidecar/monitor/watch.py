@@ -17,6 +17,7 @@ from sidecar.monitor.left_running import LeftRunning
 from sidecar.monitor.loop import LAST_CHECK_SECONDS, LAST_READ_SECONDS, Monitor
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.publisher import DELIVERY_SECONDS
+from sidecar.monitor.slurm import SQUEUE_SECONDS, srun_notice
 from sidecar.monitor.termination import KILL_SECONDS
 from sidecar.observations import (
     JobExit,
@@ -73,11 +74,13 @@ def main(fd: int) -> NoReturn:
     tree = JobTree(start["trainer_pid"] or start["pid"])
     monitor = Monitor(plan, tree, since, lambda text: link.send(Message.NOTICE, text), restarted=restarted)
     threading.Thread(target=FrameTranslator(link, monitor, tree, plan, start).run, args=[frames], daemon=True).start()
+    if not restarted and (notice := srun_notice(plan.command)):
+        monitor.remark(notice)
 
     monitor.follow(watch_sources(settings, tree, plan.command, since, restarted=restarted))
 
     stopping = settings.stop_grace + KILL_SECONDS if monitor.stopper.busy else 0
-    concluding = stopping + LAST_READ_SECONDS + LAST_CHECK_SECONDS + monitor.longest_wait_for_nodes
+    concluding = stopping + LAST_READ_SECONDS + SQUEUE_SECONDS + LAST_CHECK_SECONDS + monitor.longest_wait_for_nodes
     link.send(Message.EXTEND, f"{concluding + 2:.0f}")
     report = monitor.conclude()
     if status := monitor.stopped_status(report):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from sidecar.detectors.straggler import find_straggler
 from sidecar.incidents import causes
 from sidecar.incidents.announcer import SETTLE_SECONDS, Topic, topic_of
 from sidecar.model import Incident, JobReport, Kind, Status
@@ -132,9 +133,11 @@ def _peer_facts(members: Sequence[Member], running: Sequence[NodeMessage]) -> Pe
         advancing=advancing,
         quiet_seconds=0.0 if advancing else min(quiet, default=0.0),
         limit_seconds=max((member.node.facts.limit_seconds for member in stepping), default=0.0),
-        working=NodeActivity.WORKING in activities,
+        working=NodeActivity.WORKING in activities and not advancing,
         all_waiting=activities == {NodeActivity.WAITING} and len(watched_ranks) >= world_size > 0,
         node_gone=any(member.gone for member in members),
+        slow=any(node.facts.slow for node in running),
+        straggler=find_straggler([waits for node in running for waits in node.facts.rank_waits]),
     )
 
 

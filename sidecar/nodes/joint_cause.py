@@ -6,13 +6,11 @@ from msgspec.structs import replace
 
 from sidecar.incidents import causes
 from sidecar.incidents.announcer import is_cause
-from sidecar.model import Incident, Kind, Role, Severity
+from sidecar.model import LEARNING_KINDS, Incident, Kind, Role, Severity
 from sidecar.nodes.roster import Member
 
 MISSING_NODE_KEY = "job:missing_node"
 MAX_NAMED = 4
-_SHARED_KINDS = (Kind.NAN_LOSS, Kind.NAN_GRADIENT)
-"""The ranks average their gradients, so one rank's NaN is everyone's a step later."""
 
 
 def joint_causes(members: Sequence[Member], *, all_waiting: bool, all_heard: bool) -> list[Incident]:
@@ -35,7 +33,7 @@ def joint_causes(members: Sequence[Member], *, all_waiting: bool, all_heard: boo
             return _diagnose([_missing_node(lost or finished, root), *failures])
         if all_waiting and root.kind is Kind.HANG:
             found[0] = _all_waiting(root)
-    elif root.kind in _SHARED_KINDS:
+    elif root.kind in LEARNING_KINDS:
         first = min((i for i in failures if (i.kind, i.role) == (root.kind, root.role)), key=lambda i: i.step or 0)
         found[0] = first if _came_first(first, members) else _shared(root)
     return found
@@ -102,16 +100,17 @@ def _all_waiting(symptom: Incident) -> Incident:
     )
 
 
-def _came_first(nan: Incident, members: Sequence[Member]) -> bool:
-    """True if other nodes show their loss too, and all of them were still finite at that step."""
-    others = [m.node for m in members if m.node.facts.shows_loss and m.node.run_id != nan.run_id]
-    steps = [incident.step for node in others for incident in node.incidents if incident.kind in _SHARED_KINDS]
-    return bool(others) and all(step is not None and nan.step is not None and step > nan.step for step in steps)
+def _came_first(fault: Incident, members: Sequence[Member]) -> bool:
+    """True if other nodes show their loss too, and all of them were still sound at that step."""
+    others = [m.node for m in members if m.node.facts.shows_loss and m.node.run_id != fault.run_id]
+    steps = [incident.step for node in others for incident in node.incidents if incident.kind in LEARNING_KINDS]
+    return bool(others) and all(step is not None and fault.step is not None and step > fault.step for step in steps)
 
 
-def _shared(nan: Incident) -> Incident:
-    reason = f"{nan.reason} It was seen on {nan.host}, but the ranks share their gradients: any may have caused it."
-    return replace(nan, host=None, rank=None, reason=reason.strip())
+def _shared(fault: Incident) -> Incident:
+    """The ranks average their gradients, so one rank's NaN or divergence is everyone's a step later."""
+    reason = f"{fault.reason} It was seen on {fault.host}, but the ranks share their gradients: any may have caused it."
+    return replace(fault, host=None, rank=None, reason=reason.strip())
 
 
 def _named(items: Sequence[object], one: str, several: str) -> str:

@@ -106,6 +106,14 @@ class SignalSeen(Observation, frozen=True, kw_only=True):
     number: int
 
 
+class StopReason(Observation, frozen=True, kw_only=True):
+    """Why the scheduler says that it is ending the job. These become the words of the `terminated` incident."""
+
+    summary: str
+    advice: str
+    retryable: bool = False
+
+
 class StopBegan(Observation, frozen=True, kw_only=True):
     """`--stop-on` has begun to end the job for this incident."""
 

@@ -19,6 +19,20 @@ class NodeActivity(StrEnum):
     IDLE = auto()
 
 
+class RankWaits(Struct, frozen=True):
+    """In how many inspections a rank was found waiting for the others."""
+
+    rank: int
+    waited: int
+    inspections: int
+
+
+class Straggler(Struct, frozen=True):
+    rank: int
+    others_share: float
+    """How much of the time the other ranks wait."""
+
+
 class NodeFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What this node's detectors know that the other nodes need."""
 
@@ -32,10 +46,13 @@ class NodeFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How long the job's pace lets it be idle. 0 where no steps show."""
     ranks: tuple[int, ...] = ()
     world_size: int = 0
+    slow: bool = False
+    """A slowdown is open here."""
+    rank_waits: tuple[RankWaits, ...] = ()
 
     def news(self) -> tuple[object, ...]:
         """The facts whose change the other nodes should hear of at once."""
-        return self.activity, self.shows_loss, bool(self.limit_seconds), self.ranks
+        return self.activity, self.shows_loss, bool(self.limit_seconds), self.ranks, self.slow, self.rank_waits
 
 
 class PeerFacts(Observation, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,3 +70,5 @@ class PeerFacts(Observation, frozen=True, kw_only=True, omit_defaults=True):
     """Every rank of the job is watched, and waits for another."""
     node_gone: bool = False
     """A node's job has ended or its heartbeat has stopped, and the job has not gone on without it."""
+    slow: bool = False
+    straggler: Straggler | None = None

@@ -149,7 +149,3 @@ class Inspection(Observation, frozen=True, kw_only=True):
     stacks: tuple[ThreadStack, ...]
     processes: tuple[ProcessDetail, ...] = ()
     """Parents before their children."""
-
-
-class TrainingBegan(Observation, frozen=True):
-    """Training is known to be under way, although this node may print no steps. It ends the patience for start-up."""

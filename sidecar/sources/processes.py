@@ -1,6 +1,7 @@
 """The job's processes: cheap sweeps of CPU, I/O, memory and state all the time, threads and stacks on request."""
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,7 @@ RANK_VARIABLES = ("RANK", "PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK
 WORLD_VARIABLES = ("WORLD_SIZE", "PADDLE_TRAINERS_NUM", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 PSS_CPU_SHARE = 0.0004
 PSS_SECONDS_AT_ONCE = 0.015
+INSPECTION_JITTER_SECONDS = 0.4
 MIN_PSS_INTERVAL = 10.0
 
 
@@ -72,6 +74,8 @@ class ProcessSource(Source):
                 self._inspector.check_access(root.pid)
                 self._inspector.source_lines.keep_scripts_of(root.pid)
         if self._requested.is_set():
+            # Requests tend to come just after the job has printed, which is always at the same point of a step.
+            time.sleep(random.uniform(0, INSPECTION_JITTER_SECONDS))
             self._requested.clear()
             inspection = self._inspector.inspect(sweep.processes)
             yield self._status()

@@ -18,7 +18,8 @@ from sidecar.job.steps import Step
 from sidecar.model import Incident, Kind, Role, Severity
 from sidecar.observations import JobExit, LogChunk, LogGap, Observation, OutputBlocked
 from sidecar.observations.hardware import GpuSweep
-from sidecar.observations.processes import Inspection, ProcessState, ProcessSweep, TrainingBegan
+from sidecar.observations.nodes import NodeActivity, PeerFacts
+from sidecar.observations.processes import Inspection, ProcessState, ProcessSweep
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ RECOVERY_SECONDS = 15.0
 FLUSH_SECONDS = 3.0
 CATCH_UP_SECONDS = 8.0
 """tqdm redraws a bar that has stood still for 10 s or more."""
+QUIET_SECONDS = 5.0
+"""The other nodes are told of a silence no sooner than this."""
 TAIL_BYTES = 200
 
 _PROMPT = re.compile(rb"\n[^\r\n]*(?:[:?>)] ?|\] )\Z")
@@ -40,10 +43,11 @@ class StallDetector(Detector):
     """Watches the time since the last progress, and has the job inspected when that grows long.
 
     Cheap sweeps of the processes say whether the job is idle. Two inspections in a row say what it is waiting for,
-    and that decides how long the silence may last before it is an incident.
+    and that decides how long the silence may last before it is an incident. A node that shows no steps goes by
+    those of the node that does, and a node that only waits goes by what the others are found doing.
     """
 
-    wants = (Step, LogChunk, LogGap, OutputBlocked, ProcessSweep, GpuSweep, Inspection, TrainingBegan, JobExit)
+    wants = (Step, LogChunk, LogGap, OutputBlocked, ProcessSweep, GpuSweep, Inspection, PeerFacts, JobExit)
     needs_clock = True
 
     def __init__(self, context: Context) -> None:
@@ -65,11 +69,23 @@ class StallDetector(Detector):
         """When a metrics file first showed more steps of a job that is stuck."""
         self._tail = b"\n"
         """The end of the job's output, which may be a question."""
+        self._peers = PeerFacts()
+        self._peer_worked_at = -inf
 
-    @property
-    def assessment(self) -> Assessment | None:
-        """What this node was last found doing in the present silence. None until it has been inspected twice."""
-        return self._schedule.assessment
+    def node_facts(self) -> dict[str, object]:
+        limit = self._timing.limit() if self._expects_progress else 0.0
+        return {"activity": self._node_activity(), "quiet_seconds": self._quiet, "limit_seconds": limit}
+
+    def _node_activity(self) -> NodeActivity:
+        assessment = self._schedule.assessment
+        if assessment and assessment.condition is Condition.WAITING_FOR_NODE:
+            return NodeActivity.WAITING
+        if assessment:
+            return NodeActivity.IDLE if assessment.idle else NodeActivity.WORKING
+        if not self._expects_progress:
+            return NodeActivity.UNKNOWN
+        overdue_after = min(self._first_inspection_after, max(QUIET_SECONDS, GAP_FACTOR * self._timing.usual_gap))
+        return NodeActivity.QUIET if self._quiet >= overdue_after else NodeActivity.ADVANCING
 
     def resume(self) -> None:
         if self.job.steps_total:  # the earlier monitor saw the job advance
@@ -89,8 +105,8 @@ class StallDetector(Detector):
             case GpuSweep():
                 self._gpus.note_sweep(observation)
                 self._schedule.note_gpus(self._gpus.use)
-            case TrainingBegan():
-                self._timing.told_of_training = True
+            case PeerFacts():
+                self._hear_peers(observation)
             case Inspection() if self._schedule.awaited:
                 self._inspect(observation)
             case LogGap() | OutputBlocked():
@@ -115,6 +131,27 @@ class StallDetector(Detector):
 
     def wants_inspection(self) -> bool:
         return self._inspecting and self._schedule.ask(self.job.now, suspicious=self._is_suspicious())
+
+    def _hear_peers(self, peers: PeerFacts) -> None:
+        before, now, timing = self._peers, self.job.now, self._timing
+        timing.note_peers_limit(0.0 if timing.established else peers.limit_seconds)
+        idle = self._schedule.idle
+        if peers.begun and not timing.established and (before.begun, before.advancing) != (True, peers.advancing):
+            if before.begun and peers.advancing and idle:
+                self._note_pause(self._quiet_since, now)
+            if not (idle and idle.frozen and self.store.is_open(KEY)):
+                self._quiet_since = now - peers.quiet_seconds
+                self._schedule = InspectionSchedule(self._quiet_since)
+                self.store.resolve(KEY)
+        elif idle and idle.all_ranks_wait and _on_waiting(before) != _on_waiting(peers):
+            self._schedule.inspect_within(now, 0)
+        if before.working:
+            self._peer_worked_at = now
+        self._peers = peers
+
+    @property
+    def _advances_elsewhere(self) -> bool:
+        return self._peers.advancing and not self._timing.established
 
     def _keep_time(self) -> None:
         if self._clock is None or self.job.now - self._clock > SUSPENSION_SECONDS:
@@ -142,7 +179,7 @@ class StallDetector(Detector):
 
     @property
     def _has_begun(self) -> bool:
-        return self._expects_progress or self._timing.told_of_training
+        return self._expects_progress or self._timing.peers_limit > 0
 
     def _advance(self, step: Step, steps: int) -> None:
         job, timing = self.job, self._timing
@@ -187,6 +224,8 @@ class StallDetector(Detector):
     def _note_pause(self, began: float, ended: float) -> None:
         """Learns from a pause that has ended. The sweeps' times are used only where no inspection knows better."""
         schedule = self._schedule
+        if self._advances_elsewhere:  # the job did not pause, however idle this node looked
+            return
         if schedule.idle:
             self._timing.note_pause(self.job.now, ended - schedule.since, schedule.idle.condition)
         elif not (schedule.assessment and schedule.taken_at > began):
@@ -228,7 +267,7 @@ class StallDetector(Detector):
             self._gpus.use.surely_spin or self._timing.stall_after or self._quiet >= GAP_FACTOR * self._timing.usual_gap
         )
         if self._activity.busy:
-            return bool(overdue) and self._quiet >= self._first_inspection_after
+            return bool(overdue) and not self._advances_elsewhere and self._quiet >= self._first_inspection_after
         return self._is_idle()
 
     def _has_gone_quiet(self) -> bool:
@@ -253,17 +292,19 @@ class StallDetector(Detector):
             return
         if assessment.idle and (before is None or before.condition is not assessment.condition):
             log.info("No progress for %.0f s: %s. %s", self._quiet, assessment.condition, message.reason(assessment))
-        if before and before.idle and not assessment.idle:
+        if before and before.idle and not assessment.idle and not self._advances_elsewhere:
             self._timing.note_pause(job.now, schedule.since - idle_since, before.condition)
         self._judge(assessment)
 
     def _judge(self, assessment: Assessment) -> None:
         job, schedule, limits = self.job, self._schedule, self._thresholds(assessment)
-        seconds = job.now - schedule.stalled_since if assessment.idle or assessment.still else self._quiet
+        waits_for_node = assessment.condition is Condition.WAITING_FOR_NODE
+        since = max(schedule.stalled_since, self._peer_worked_at) if waits_for_node else schedule.stalled_since
+        seconds = job.now - since if assessment.idle or assessment.still else self._quiet
         severity = limits.severity(seconds)
         at_work = self._activity.busy and not assessment.idle
         next_inspection = inf if at_work else max(IDLE_SPACING, self._first_inspection_after)
-        if self._late_steps_at is not None and not assessment.frozen:
+        if (self._late_steps_at is not None and not assessment.frozen) or (waits_for_node and self._peers.working):
             self.store.resolve(KEY)
         elif not assessment.idle and self._work_would_resolve():
             next_inspection = RECOVERY_SECONDS
@@ -272,13 +313,19 @@ class StallDetector(Detector):
         elif severity:
             silence = self._silence(self._quiet if self._timing.reports else seconds)
             self._report(message.describe(assessment, silence, severity, begun=self._has_begun), limits)
-        self._set_stalled_since(schedule.stalled_since if severity is Severity.CRITICAL else None)
+        self._set_stalled_since(since if severity is Severity.CRITICAL else None)
         schedule.inspect_within(job.now, min(next_inspection, limits.remaining(seconds)))
 
     def _thresholds(self, assessment: Assessment) -> thresholds.Thresholds:
-        timing, expected, finished = self._timing, self._expects_progress, self.job.lifecycle.finished_work
+        timing, finished = self._timing, self.job.lifecycle.finished_work
+        if self._advances_elsewhere and not assessment.frozen:
+            return thresholds.Thresholds()
         if assessment.condition is Condition.WORKING:
-            return thresholds.for_busy_job(assessment, timing, expects_progress=expected, finished=finished)
+            return thresholds.for_busy_job(assessment, timing, expects_progress=self._has_begun, finished=finished)
+        if assessment.condition is Condition.WAITING_FOR_NODE:
+            peers = replace(self._peers, node_gone=False) if finished else self._peers
+            if (limits := thresholds.for_waiting_node(assessment, timing, peers)) is not None:
+                return limits
         return thresholds.for_idle_job(assessment, timing, begun=self._has_begun, finished=finished)
 
     def _work_would_resolve(self) -> bool:
@@ -314,6 +361,11 @@ class StallDetector(Detector):
         known = self.store.get(KEY)
         if known and known.failing and known.details.get("stalled_since") != since:
             self.store.put(KEY, replace(known, details=known.details | {"stalled_since": since}))
+
+
+def _on_waiting(peers: PeerFacts) -> tuple[bool, ...]:
+    """The facts that decide how long a node may wait for the others."""
+    return peers.working, peers.node_gone, peers.all_waiting
 
 
 def _weight(incident: Incident) -> tuple[bool, ...]:

@@ -47,8 +47,8 @@ class StepTiming:
         self.stall_after = stall_after
         self.reports = 0
         """How often the job has shown new steps, in old lines too."""
-        self.told_of_training = False
-        """Training has begun, though the steps show elsewhere."""
+        self.peers_limit = 0.0
+        """The limit of the node that shows the steps, if that is another and training has begun."""
         self.silences = LongestRecentPause()
         """Times without progress that the job came back from, busy or not."""
         self._watched = False
@@ -63,8 +63,8 @@ class StepTiming:
 
     def note_steps(self, steps: int, gap: float | None) -> None:
         """`gap` is the time since the last progress, if all of it was watched."""
-        if not self.reports:  # how long the start took says nothing about the steps
-            self._pauses = {each: LongestRecentPause() for each in _IDLE}
+        if not self.reports:
+            self._forget_the_start()
         self.reports += 1
         if gap is None or self.reports == 1:
             return
@@ -73,6 +73,15 @@ class StepTiming:
             gap, earlier_steps = self._gaps.pop()
             steps += earlier_steps
         self._gaps.append((gap, steps))
+
+    def note_peers_limit(self, seconds: float) -> None:
+        if seconds and not self.peers_limit:
+            self._forget_the_start()
+        self.peers_limit = seconds
+
+    def _forget_the_start(self) -> None:
+        """How long the start took says nothing about the steps."""
+        self._pauses = {each: LongestRecentPause() for each in _IDLE}
 
     def note_pause(self, now: float, seconds: float, condition: Condition | None) -> None:
         """The job was idle for so long and went on. A healthy wait buys no patience with a deadlock, or the like."""
@@ -92,7 +101,7 @@ class StepTiming:
         """How long the job may be idle without progress. With no condition, the shortest limit that could apply."""
         if self.stall_after is not None:
             return self.stall_after
-        proven = self._watched or (frozen and self.reports > 0) or self.told_of_training
+        proven = self._watched or (frozen and self.reports > 0) or self.peers_limit > 0
         pause = min(self._pauses[each].seconds for each in ([condition] if condition else _IDLE))
         steps = min(MAX_STEP_LIMIT, STEP_FACTOR * (self.step_seconds or 0))
-        return max(MIN_LIMIT if proven else UNPROVEN_LIMIT, PAUSE_FACTOR * pause, steps)
+        return max(MIN_LIMIT if proven else UNPROVEN_LIMIT, PAUSE_FACTOR * pause, steps, self.peers_limit)

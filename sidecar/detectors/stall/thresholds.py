@@ -7,6 +7,7 @@ from sidecar.detectors.stall.classify import Assessment, Condition
 from sidecar.detectors.stall.step_timing import PAUSE_FACTOR, StepTiming
 from sidecar.job.lifecycle import Lifecycle
 from sidecar.model import Severity
+from sidecar.observations.nodes import PeerFacts
 
 MINUTE = 60.0
 BUSY_FACTOR = 5
@@ -65,6 +66,21 @@ def for_idle_job(assessment: Assessment, timing: StepTiming, *, begun: bool, fin
     if condition is Condition.SEEMS_STUCK and assessment.waker and not assessment.waiters:
         thresholds = max(thresholds, BY_CONDITION[Condition.WAITING], key=lambda each: each.critical)
     return thresholds.at_least(timing.limit(condition, frozen=assessment.frozen))
+
+
+def for_waiting_node(assessment: Assessment, timing: StepTiming, peers: PeerFacts) -> Thresholds | None:
+    """For a node whose ranks all wait for another's. None if the other nodes tell nothing that matters."""
+    if peers.working:
+        return Thresholds()
+    if timing.stall_after is not None or not peers.begun:
+        return None
+    if peers.node_gone and assessment.trainer.main:  # without stacks, the wait for a peer is only a guess
+        condition = Condition.STUCK
+    elif peers.node_gone or (peers.all_waiting and not assessment.long_operation):
+        condition = Condition.SEEMS_STUCK
+    else:
+        return None
+    return BY_CONDITION[condition].at_least(timing.limit(condition))
 
 
 def _at_start_up(assessment: Assessment) -> Thresholds:

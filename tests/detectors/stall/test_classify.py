@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.model import Kind, Role, Severity
-from sidecar.observations.processes import ProcessState, TrainingBegan, Wait
+from sidecar.observations.processes import ProcessState, Wait
 from tests.simulation import (
     ALL_REDUCE,
     AWAITING_BATCH,
@@ -207,15 +207,6 @@ def test_a_rank_that_backs_off_may_keep_the_others_waiting():
     job.ranks[1].sleep()
     assert job.seconds_until() == pytest.approx({Severity.WARNING: MINUTE, Severity.CRITICAL: 10 * MINUTE}, abs=10)
     assert job.report.root_cause.rank == 1
-
-
-def test_a_node_that_prints_nothing_can_be_told_that_training_has_begun():
-    job = Job(ranks=1, world_size=2)
-    job.wait(MINUTE)
-    job.observe(TrainingBegan())
-    job.is_quiet_for(40 * MINUTE)
-    job.starve(job.trainer).poll(FETCHING)
-    assert job.within(30).kind is Kind.DATALOADER_STALL
 
 
 def test_gloos_thread_shows_a_collective_that_has_no_frame():
