@@ -150,6 +150,7 @@ def _describe(start: _Start, window: LossWindow, level: float, noise: float) -> 
         reason=reason,
         advice=advice,
         step=start.first.number,
+        steps_trained=start.first.position,
         rank=window.origin.rank,
         details={"name": window.name, "sign": sign, "level": level, "noise": noise},
         evidence=(start.first.evidence,),

@@ -159,8 +159,8 @@ class LossSpikeDetector(Detector):
         if self._before_last is None:
             return
         position, known = self._before_last
-        rises = (i.details for i in self.job.incidents if i.kind is Kind.DIVERGENCE and "position" in i.details)
-        if any(rise["position"] <= position <= rise["last_position"] for rise in rises):
+        rises = (incident for incident in self.job.incidents if incident.kind is Kind.DIVERGENCE)
+        if any((rise.steps_trained or 0) <= position <= rise.details.get("until_steps_trained", -1) for rise in rises):
             self._before_last = None
             if known:
                 self.store.put(KEY, replace(known, resolved=True))

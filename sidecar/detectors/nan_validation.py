@@ -111,6 +111,7 @@ class NanValidationDetector(Detector):
             reason="The training loss is finite, but early stopping and the choice of the best checkpoint cannot work.",
             advice=advice,
             step=_step_of(first),
+            steps_trained=_step_of(first) if first.late else first.position,
             rank=first.origin.rank,
             details={"name": name, "value": to_number(value)},
             evidence=(*([before.evidence] if before else []), first.evidence),

@@ -98,7 +98,7 @@ class ZeroLossDetector(Detector):
     def _end_zeros(self, zeros: _Zeros, step: Step) -> None:
         known = self.store.get(KEY)
         is_later = zeros.count > 0 or (not step.late and known is not None and known.rank == step.origin.rank)
-        if known and is_later and step.position >= known.details["position"]:
+        if known and is_later and step.position >= (known.steps_trained or 0):
             if any(value != 0 and math.isfinite(value) for value in (*step.losses.values(), self._grad_norm or 0)):
                 self.store.retire(KEY)
             elif not known.failing:
@@ -133,8 +133,9 @@ class ZeroLossDetector(Detector):
                 "matches nothing. Print one batch's labels. If they are sound, look for a NaN that is replaced by 0."
             ),
             step=first.number,
+            steps_trained=first.position,
             rank=first.origin.rank,
-            details={"name": name, "sign": "zeros", "epoch": first.epoch, "position": first.position},
+            details={"name": name, "sign": "zeros", "epoch": first.epoch},
             evidence=(*([zeros.before.evidence] if zeros.before else []), first.evidence),
         )
         self.store.put(KEY, incident)

@@ -163,7 +163,7 @@ class Course:
             self.ceiling = max(self.ceiling, abs(recent[0].low), abs(recent[0].high))
         recent.append(window)
         self._readings += window.size
-        if len(recent) >= MIN_BASELINE_WINDOWS:
+        if len(recent) >= MIN_BASELINE_WINDOWS and (best is None or window.level < best.level):
             level = median([one.level for one in recent])
             if best is None or level < best.level:
                 spread = median([one.high - one.low for one in recent])
@@ -175,6 +175,8 @@ class Course:
 
     def _rise_at(self, window: LossWindow) -> Rise | None:
         last, best = self._recent[-1], self._best
+        if best and window.low <= best.level + best.noise:
+            return None
         line = self._explosion_line(window, EXPLOSION_FACTOR)
         if best and not window.may_rise:
             line = min(line, self._far_line(window, best))
@@ -275,7 +277,9 @@ class Course:
         is_back = self._has_fallen(best) and level - best.level >= BACK_AT_START * (self.start - best.level)
         if _has_exploded(rise.grad_norm, best) and (is_back or not rise.planned):
             return Proof.GRADIENT
-        if rise.planned or self._is_term:
+        # A new stage that starts from chance would soon learn, as the first did.
+        is_stuck = is_back and level < 2 * self.start - best.level and rise.weight >= MAX_CRITICAL_READINGS
+        if self._is_term or (rise.planned and not is_stuck):
             return None
         if (is_back or (rise.abrupt and self._is_steady(best))) and level > BEYOND_FACTOR * max(
             self.ceiling, 1 / BEYOND_FACTOR

@@ -76,7 +76,7 @@ class DivergenceDetector(Detector):
     def _end(self, window: LossWindow) -> None:
         if known := self.store.get(KEY):
             summary = known.summary.replace(_STAYED, "stayed up for a time")
-            details = known.details | {"last_position": window.position}
+            details = known.details | {"until_steps_trained": window.position}
             self.store.put(KEY, replace(known, summary=summary, details=details))
         self.store.retire(KEY)
         self._told, self._told_up_to = None, window.position
@@ -91,7 +91,7 @@ def _carry_on(course: Course, known: Incident, window: LossWindow) -> Rise:
     details = known.details
     baseline = Baseline(details["best"], 0.0, details["grad_norm_before"])
     before, onset = (
-        LossPoint(baseline.level, details["position"], known.step, details["epoch"], line)
+        LossPoint(baseline.level, known.steps_trained or 0, known.step, details["epoch"], line)
         for line in known.evidence[:2]
     )
     proof = Proof(details["proof"]) if details["proof"] else None
@@ -116,6 +116,7 @@ def _describe(course: Course, rise: Rise) -> Incident:
         reason=_reason(course, rise),
         advice=_advice(rise),
         step=onset.number,
+        steps_trained=onset.position,
         rank=last.origin.rank,
         details={
             "name": last.name,
@@ -127,8 +128,7 @@ def _describe(course: Course, rise: Rise) -> Incident:
             "grad_norm_before": best.grad_norm,
             "grad_norm": rise.grad_norm,
             "epoch": onset.epoch,
-            "position": onset.position,
-            "last_position": last.position,
+            "until_steps_trained": last.position,
             "abrupt": rise.abrupt,
             "planned": rise.planned,
             "proof": rise.proof and rise.proof.value,

@@ -99,8 +99,13 @@ def test_healthy_shapes_are_no_divergence(change, line):
     ids=["a new level", "a penalty that is phased in", "a new learning rate", "a new epoch"],
 )
 def test_what_may_be_planned_is_only_a_warning(change, line):
-    report = scan(curve_log(change, last=750, line=line))
+    report = scan(curve_log(change, last=650, line=line))
     assert [(kind, severity) for kind, severity, _, _ in told(report)] == [("divergence", "warning")]
+
+
+def test_a_warm_restart_that_stays_at_chance_becomes_critical():
+    cause = live(curve_log(after(400, loss=10.8, rate=3e-3), last=750)).report.root_cause
+    assert cause.step == 401 and "rose from 0.0003 to 0.003" in cause.advice
 
 
 def test_a_new_level_that_outlasts_the_run_before_it_is_accepted():
