@@ -242,7 +242,10 @@ class CheckpointTracker:
             return self._onsets[incident.id][1]
         if known := self._known.get(incident.details.get("checkpoint", "")):
             return Moment(known.own_step, known.epoch, known.seen.saved_at)
-        return self.timeline.at_number(incident.step, incident.details.get("epoch"))
+        # Weights that diverged look sound, so none is trusted from the steps that were not printed.
+        last_good = incident.details.get("last_good_step") if incident.kind is Kind.DIVERGENCE else None
+        number = incident.step if last_good is None else last_good + 1
+        return self.timeline.at_number(number, incident.details.get("epoch"))
 
     def _signs(self) -> Signs:
         def onsets(*kinds: Kind) -> list[Moment]:

@@ -256,7 +256,13 @@ class Course:
         if rise.level > self._explosion_line(rise.windows[-1], EXPLOSION_FACTOR):
             return True
         is_alarming = _has_exploded(rise.grad_norm, rise.baseline) or rise.level > 2 * max(self.ceiling, self.start)
-        return rise.weight >= CRITICAL_READINGS and (is_alarming or (rise.is_clear and not rise.is_coming_down))
+        # A collapse overshoots, and then comes down only as far as chance.
+        stays = rise.is_clear and (self._is_back_at_start(rise) or not rise.is_coming_down)
+        return rise.weight >= CRITICAL_READINGS and (is_alarming or stays)
+
+    def _is_back_at_start(self, rise: Rise) -> bool:
+        best = rise.baseline
+        return self._has_fallen(best) and rise.level - best.level >= BACK_AT_START * (self.start - best.level)
 
     def _is_new_level(self, rise: Rise) -> bool:
         is_rising = rise.level - rise.windows[0].level > COMING_DOWN * (rise.level - rise.baseline.level)
@@ -274,7 +280,7 @@ class Course:
             return Proof.EXPLODED
         if window.may_rise or rise.is_coming_down:
             return None
-        is_back = self._has_fallen(best) and level - best.level >= BACK_AT_START * (self.start - best.level)
+        is_back = self._is_back_at_start(rise)
         if _has_exploded(rise.grad_norm, best) and (is_back or not rise.planned):
             return Proof.GRADIENT
         # A new stage that starts from chance would soon learn, as the first did.

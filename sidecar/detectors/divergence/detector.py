@@ -90,10 +90,9 @@ def _carry_on(course: Course, known: Incident, window: LossWindow) -> Rise:
     """Puts a new course into the rise that an earlier monitor had found."""
     details = known.details
     baseline = Baseline(details["best"], 0.0, details["grad_norm_before"])
-    before, onset = (
-        LossPoint(baseline.level, known.steps_trained or 0, known.step, details["epoch"], line)
-        for line in known.evidence[:2]
-    )
+    position, epoch = known.steps_trained or 0, details["epoch"]
+    before = LossPoint(baseline.level, position, details["last_good_step"], epoch, known.evidence[0])
+    onset = LossPoint(details["level"], position, known.step, epoch, known.evidence[-1])
     proof = Proof(details["proof"]) if details["proof"] else None
     course.start, course.ceiling = details["start"], details["highest"]
     course.rise = Rise(baseline, details["recovers_below"], before, onset, details["abrupt"], details["planned"])
@@ -105,6 +104,9 @@ def _carry_on(course: Course, known: Incident, window: LossWindow) -> Rise:
 def _describe(course: Course, rise: Rise) -> Incident:
     best, onset, last = rise.baseline, rise.onset, rise.windows[-1]
     where = at_step(onset.number, onset.epoch, last.origin.rank)
+    last_good = rise.before.number if (rise.before.number or 0) < (onset.number or 0) else None
+    if last_good is not None and onset.number != last_good + 1:
+        where = where.replace(" at step ", f" between steps {last_good} and ")
     if rise.abrupt:
         summary = f"jumped from about {best.level:.3g} to {rise.level:.3g}{where}, and {_STAYED}."
     else:
@@ -128,6 +130,7 @@ def _describe(course: Course, rise: Rise) -> Incident:
             "grad_norm_before": best.grad_norm,
             "grad_norm": rise.grad_norm,
             "epoch": onset.epoch,
+            "last_good_step": last_good,
             "until_steps_trained": last.position,
             "abrupt": rise.abrupt,
             "planned": rise.planned,

@@ -103,6 +103,11 @@ def test_what_may_be_planned_is_only_a_warning(change, line):
     assert [(kind, severity) for kind, severity, _, _ in told(report)] == [("divergence", "warning")]
 
 
+def test_a_collapse_is_a_warning_while_it_comes_down_to_chance():
+    log = curve_log(lambda step, loss: {"loss": 10.8 + 9 * 0.98 ** (step - 400) if step > 400 else loss}, last=475)
+    assert told(scan(log)) == [("divergence", "warning", 401, False)]
+
+
 def test_a_warm_restart_that_stays_at_chance_becomes_critical():
     cause = live(curve_log(after(400, loss=10.8, rate=3e-3), last=750)).report.root_cause
     assert cause.step == 401 and "rose from 0.0003 to 0.003" in cause.advice
@@ -166,10 +171,12 @@ def test_the_incident_is_the_same_in_bulk(change, line):
         assert bulk == found()
 
 
-@pytest.mark.parametrize("line", [BARE, BY_EPOCH], ids=["steps", "steps of each epoch"])
-def test_a_finite_checkpoint_from_after_the_onset_is_not_recommended(lab, line):
+@pytest.mark.parametrize(("line", "every"), [(BARE, 1), (BY_EPOCH, 1), (BARE, 20)])
+def test_a_finite_checkpoint_from_after_the_onset_is_not_recommended(lab, line, every):
+    """With a loss every 20 steps, the last good one is at 420 and the first bad one at 440."""
     (lab.folder / "out").mkdir()
-    (lab.folder / "out/train.log").write_text(curve_log(after(420, loss=10.8), last=800, line=line))
+    lines = curve_log(after(420, loss=10.8), last=1600, line=line).splitlines(keepends=True)
+    (lab.folder / "out/train.log").write_text("".join(lines[every - 1 :: every]))
     for step in (300, 400, 430, 500, 800):
         os.utime(save(lab.folder / f"out/checkpoint-{step}/model.safetensors"), (1e9 + step,) * 2)
     report = json.loads(lab.sidecar("scan", "--json", "out").stdout)
