@@ -21,7 +21,7 @@ from sidecar.monitor.publisher import Publisher
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.monitor.slurm import ask_why_stopped
 from sidecar.monitor.stop import Stopper
-from sidecar.observations import JobExit, Observation, StopBegan
+from sidecar.observations import CatchingUp, JobExit, Observation, SourceStatus, StopBegan
 from sidecar.observations.checkpoints import WorkerEnded
 from sidecar.observations.processes import Inspection
 from sidecar.record.archive import read_report, read_series, run_folder
@@ -36,6 +36,10 @@ EARLY_TICK_SECONDS = 0.3
 """A tick that is nearly due is done while we are awake anyway."""
 NEWS_SECONDS = 0.1
 """The shortest time between two snapshots, however fast incidents change."""
+QUIET_SNAPSHOT_SECONDS = 5.0
+EVENTFUL_SECONDS = 60.0
+"""Outputs hold some news back for a while, so every tick is published for this long after the last incident."""
+SERVER_WAIT_SECONDS = 0.1
 MAX_QUEUED = 16
 LAST_POLL_SECONDS = 2.0
 """How long a source may be silent in its last poll."""
@@ -63,7 +67,8 @@ class Monitor:
 
     Each source polls in a thread of its own and hands its observations over through a short queue. The main thread
     feeds them to the engine, ticks it once a second, and publishes a snapshot then or as soon as an incident changes.
-    The lock is there because the page's thread asks the engine for its history.
+    While all is well, most ticks publish nothing, and the server asks for a snapshot when it has a reader. The lock is
+    there for the server's threads.
     """
 
     def __init__(
@@ -77,6 +82,7 @@ class Monitor:
         self._clock = Clock()
         self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
         self._engine_lock = threading.RLock()
+        self._has_unpublished_tick = False
         identity = Identity(plan.name, plan.run_id, socket.gethostname(), plan.labels)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy, if a flood loads it, would start a thread for each core
         signatures = load_signatures(settings.rule_paths)
@@ -104,12 +110,13 @@ class Monitor:
             say,
             redact=self.engine.redactor.text,
             restarted=restarted,
+            newer_snapshot=self._newer_snapshot,
         )
         self._processes: ProcessSource | None = None
         self._checkpoints: CheckpointWorkers | None = None
         self._pollers: list[Poller] = []
         self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
-        self._tick_due = self._published_at = 0.0
+        self._tick_due = self._snapshot_due = self._published_at = self._eventful_until = 0.0
         self._published_revision = 0
         self._nodes = NodeLink(plan, plan.job_folder, self.engine, self.deliver) if plan.job_folder else None
 
@@ -130,9 +137,10 @@ class Monitor:
             news = self.engine.table.revision != self._published_revision
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due
             if (now := self._clock()) >= due:
-                self._publish(now)
+                self._tick_and_publish(now)
             elif self._take_next(due - now) and self._tick_due - self._clock() < EARLY_TICK_SECONDS:
                 self._tick_due = 0.0
+        self._has_unpublished_tick = False
 
     def conclude(self) -> Report:
         """Reads what is left, gives the verdict, and waits for it to be delivered."""
@@ -190,6 +198,8 @@ class Monitor:
             self.engine.observe(observation, self._clock())
             if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
                 self.engine.observe(stacks)
+        if isinstance(observation, SourceStatus | CatchingUp):
+            self._snapshot_due = 0.0
         if isinstance(observation, WorkerEnded) and self._checkpoints:
             self._checkpoints.note_end(observation)
             self._tick_due = 0.0
@@ -204,22 +214,44 @@ class Monitor:
         while time.monotonic() < deadline and not self.hurry.is_set() and self._work_on_checkpoints(ending=True):
             self._take_next(0.05)
 
-    def _publish(self, now: float) -> None:
+    def _tick_and_publish(self, now: float) -> None:
         inspect = False
         with self._engine_lock:
             if now >= self._tick_due:
                 self._tick_due = now + TICK_SECONDS
                 inspect = self.engine.tick(now)
             self._work_on_checkpoints()
-            snapshot = self._snapshot()
-            self._published_at, self._published_revision = now, self.engine.table.revision
-            self._publisher.publish(snapshot, catching_up=self._job.catching_up)
-            if not self._job.catching_up and (stop := self._consider_stop(snapshot)):
-                self.engine.observe(stop)
-                self._snapshot()  # tells the other nodes, before they see this one die
-                inspect = True
+            if self._nodes or self.engine.table.revision != self._published_revision:
+                self._eventful_until = now + EVENTFUL_SECONDS
+            self._has_unpublished_tick = self._eventful_until < now < self._snapshot_due
+            if not self._has_unpublished_tick:
+                inspect |= self._publish(now)
         if inspect and self._processes:
             self._processes.request_inspection()
+
+    def _publish(self, now: float) -> bool:
+        """True if the job is to be stopped from now."""
+        snapshot = self._snapshot()
+        self._published_at, self._published_revision = now, self.engine.table.revision
+        self._snapshot_due = now + QUIET_SNAPSHOT_SECONDS
+        if not all(incident.resolved for incident in snapshot.report.incidents):
+            self._eventful_until = now + EVENTFUL_SECONDS
+        self._publisher.publish(snapshot, catching_up=self._job.catching_up)
+        if self._job.catching_up or not (stop := self._consider_stop(snapshot)):
+            return False
+        self.engine.observe(stop)
+        self._snapshot()  # tells the other nodes, before they see this one die
+        return True
+
+    def _newer_snapshot(self) -> Snapshot | None:
+        """For the server's threads. None if the published snapshot is as good, or the engine is busy."""
+        if not (self._has_unpublished_tick and self._engine_lock.acquire(timeout=SERVER_WAIT_SECONDS)):
+            return None
+        try:
+            is_quiet = self._has_unpublished_tick and self.engine.table.revision == self._published_revision
+            return self.engine.snapshot() if is_quiet else None
+        finally:
+            self._engine_lock.release()
 
     def _snapshot(self) -> Snapshot:
         joint = self._nodes and self.engine.guard.call("NodeLink", self._nodes.snapshot, self._publisher.delivered())

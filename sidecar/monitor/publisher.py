@@ -46,6 +46,7 @@ class Publisher:
         *,
         redact: Callable[[str], str],
         restarted: bool = False,
+        newer_snapshot: Callable[[], Snapshot | None] = lambda: None,
     ) -> None:
         """If `restarted`, the incidents in `first` are an earlier monitor's."""
         settings = plan.settings
@@ -68,7 +69,7 @@ class Publisher:
                 guard.call(type(output).__name__, output.resume, first.report)
         self._server = self._discovery = None
         if settings.listen != "off":
-            self._server = Server(settings.listen, settings.expose_status, history, first)
+            self._server = Server(settings.listen, settings.expose_status, history, first, newer_snapshot)
             is_news = settings.listen.endswith(":0") if settings.listen else not restarted
             if self._server.url and is_news:
                 self.remark(f"watching {plan.name}; status and metrics at {self._server.url}")

@@ -16,8 +16,8 @@ from sidecar.render.verdict import report_json
 
 REPORT_SECONDS = 5.0
 SERIES_SECONDS = 30.0
+"""A young run's series are written whenever its age has doubled, so that one that is killed early has its curves."""
 YOUNG_RUN_SECONDS = 60.0
-"""Until then the series are written with every report, so that a run that is killed early has its curves."""
 MAX_COMMAND_CHARS = 4000
 MAX_UNWRITTEN = 500
 """Events, and entries of the log. While the disk is slow or full, the oldest give way."""
@@ -71,8 +71,8 @@ class Record(Output):
         self._report_due = now + REPORT_SECONDS
         self._snapshot = snapshot
         if now >= self._series_due:
-            young = report.started_at and now - report.started_at.timestamp() < YOUNG_RUN_SECONDS
-            self._series_due = now if young else now + SERIES_SECONDS
+            age = now - report.started_at.timestamp() if report.started_at else SERIES_SECONDS
+            self._series_due = now + min(age, SERIES_SECONDS)
             self._series = StoredSeries(FORMAT, snapshot.steps_total, report.progress, self._history())
         self._queue.submit(self._write)
 

@@ -75,13 +75,21 @@ class Scrapers:
 class Server(Output):
     """Answers each request, in a thread of its own, from the latest snapshot. A busy port is tried again later."""
 
-    def __init__(self, listen: str | None, expose_status: bool, history: Callable[[], History], first: Snapshot):
+    def __init__(
+        self,
+        listen: str | None,
+        expose_status: bool,
+        history: Callable[[], History],
+        first: Snapshot,
+        newer_snapshot: Callable[[], Snapshot | None] = lambda: None,
+    ) -> None:
+        """`newer_snapshot` is asked at each request, because a healthy run is published only every few seconds."""
         self._host, self._ports = DEFAULT_HOST, range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TO_TRY)
         if listen:
             self._host, port = split_address(listen)
             self._ports = range(port, port + 1)
         self._expose_status, self._history = expose_status, history
-        self._snapshot, self._final = first, False
+        self._snapshot, self._newer_snapshot, self._final = first, newer_snapshot, False
         self._published_at = time.monotonic()
         self._problem: str | None = None
         self._on_loopback = False
@@ -117,7 +125,8 @@ class Server(Output):
 
     def answer(self, request: "_Request") -> None:
         path = request.path.partition("?")[0]
-        final, snapshot = self._final, self._snapshot
+        final = self._final
+        snapshot = self._newer_snapshot() or self._snapshot
         if path == "/metrics":
             request.reply(HTTPStatus.OK, CONTENT_TYPE, exposition(snapshot))
             self.scrapers.served(request.client_address[0], request.headers, time.monotonic(), final=final)

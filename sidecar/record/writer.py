@@ -48,8 +48,9 @@ def append_log(folder: Path, entries: deque[str]) -> None:
 
 def _make_folder(folder: Path) -> None:
     """Makes the state folder, `runs` and the run's own. Done at each write, since the user may remove them."""
-    for level in (folder.parent.parent, folder.parent, folder):
-        level.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
+    if not folder.is_dir():
+        for level in (folder.parent.parent, folder.parent, folder):
+            level.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager

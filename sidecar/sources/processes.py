@@ -63,7 +63,8 @@ class ProcessSource(Source):
 
     def poll(self) -> Iterator[Observation]:
         began = time.thread_time()
-        sweep = self._sweeper.sweep(self._tree.sweep())
+        is_routine = self._sweeps >= QUICK_SWEEPS and not self._requested.is_set()
+        sweep = self._sweeper.sweep(self._tree.sweep(fresh=not is_routine))
         self._set_interval(time.thread_time() - began)
         root = self._tree.root
         if root is not None:

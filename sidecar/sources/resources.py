@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from threading import Thread
 
 import psutil
@@ -42,8 +43,7 @@ class ResourceSource(Source):
         self._trainer: psutil.Process | None = None
         self._membership: tuple[CgroupFiles, str] | None = None
         self._cgroup: Cgroup | None = None
-        self._disk_reader: Thread | None = None
-        self._disk_capacities: list[Capacity] = []
+        self._disk_reader: _DiskReader | None = None
         self._free: dict[str, int] = {}
         self._polls = self._stuck_polls = 0
 
@@ -87,20 +87,10 @@ class ResourceSource(Source):
         return list(dict.fromkeys((trainer.pid, turn.pid)))
 
     def _read_disks(self, surveyed: list[int]) -> list[Capacity]:
-        """In a thread, so that a network file system that hangs does not hide memory and the OOM counter."""
-
-        def read() -> None:
-            if surveyed or self._trainer is None:
-                self._disks.survey(surveyed)
-            self._disk_capacities = self._disks.capacities()
-
-        if self._disk_reader is None or not self._disk_reader.is_alive():
-            self._disk_reader = Thread(target=read, name="disks", daemon=True)
-            self._disk_reader.start()
-            self._disk_reader.join(DISK_WAIT_SECONDS)
-        self._stuck_polls = self._stuck_polls + 1 if self._disk_reader.is_alive() else 0
-        capacities, self._disk_capacities = self._disk_capacities, []
-        return capacities
+        self._disk_reader = self._disk_reader or _DiskReader(self._disks)
+        capacities = self._disk_reader.read(surveyed if surveyed or self._trainer is None else None)
+        self._stuck_polls = self._stuck_polls + 1 if capacities is None else 0
+        return capacities or []
 
     def _blind_spots(self, memory: Capacity | None) -> Iterator[BlindSpot]:
         if memory is None:
@@ -114,6 +104,40 @@ class ResourceSource(Source):
         if self._stuck_polls >= STUCK_POLLS:
             message = f"The file system of {self._disks.touching} does not answer, so disk space is not watched."
             yield BlindSpot("disk_unresponsive", message)
+
+
+class _DiskReader:
+    """Has a thread of its own, so that a network file system that hangs does not hide memory and the OOM counter."""
+
+    def __init__(self, disks: Disks) -> None:
+        self._disks, self._is_busy = disks, False
+        self._requests: SimpleQueue[list[int] | None] = SimpleQueue()
+        self._replies: SimpleQueue[list[Capacity] | Exception] = SimpleQueue()
+        Thread(target=self._serve, name="disks", daemon=True).start()
+
+    def read(self, survey: list[int] | None) -> list[Capacity] | None:
+        """Given pids, it first looks for more places. None while a file system does not answer."""
+        was_busy, self._is_busy = self._is_busy, True
+        if not was_busy:
+            self._requests.put(survey)
+        try:
+            reply = self._replies.get(timeout=0 if was_busy else DISK_WAIT_SECONDS)
+        except Empty:
+            return None
+        self._is_busy = False
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _serve(self) -> None:
+        while True:
+            survey = self._requests.get()
+            try:
+                if survey is not None:
+                    self._disks.survey(survey)
+                self._replies.put(self._disks.capacities())
+            except Exception as error:
+                self._replies.put(error)
 
 
 def resident_bytes(process: psutil.Process) -> int:

@@ -78,10 +78,10 @@ def list_processes() -> dict[int, int]:
         return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
 
 
-def newest_pid() -> int | None:
-    """The pid that was given out last. While it stays the same, no process has been started."""
-    words = read_file(ROOT / "loadavg").split()
-    return (int(words[-1]) or None) if words else None
+def task_counters() -> tuple[int, int] | None:
+    """How many threads there are, and the pid given out last. While both stay the same, none has started or ended."""
+    words = read_file(f"{ROOT}/loadavg").replace("/", " ").split()
+    return (int(words[-2]), int(words[-1])) if words and int(words[-1]) else None
 
 
 class Stat(NamedTuple):

@@ -1,8 +1,10 @@
 """The job's processes."""
 
 import contextlib
+import math
 import os
 import threading
+import time
 from collections import defaultdict
 
 import psutil
@@ -11,6 +13,32 @@ from sidecar.system import proc
 
 MAX_REMEMBERED_PIDS = 20_000
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ash"})
+SHARED_LIST_SECONDS = 0.5
+UNCHANGED_LIST_SECONDS = 10.0
+"""The kernel's counters can miss a process that is starting just as another ends."""
+
+
+class ProcessList:
+    """The machine's processes, as `proc.list_processes` gives them. Shared between threads.
+
+    Several sources want this list every second or two, and making it is the dearest thing that they do.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._listed: dict[int, int] = {}
+        self._listed_at = -math.inf
+        self._counters: tuple[int, int] | None = None
+
+    def get(self, *, fresh: bool) -> dict[int, int]:
+        """Unless `fresh`, the last list will do if it is very recent, or if no process has started or ended since."""
+        with self._lock:
+            age = time.monotonic() - self._listed_at
+            if fresh or age > SHARED_LIST_SECONDS:
+                counters = proc.task_counters()
+                if fresh or not counters or counters != self._counters or age > UNCHANGED_LIST_SECONDS:
+                    self._listed, self._listed_at, self._counters = proc.list_processes(), time.monotonic(), counters
+            return self._listed
 
 
 class JobTree:
@@ -23,6 +51,7 @@ class JobTree:
         self.root: psutil.Process | None = None
         self.named = False
         """Whether a pid was given, even if that process had already ended."""
+        self.machine = ProcessList()
         self._lock = threading.Lock()
         self._members: dict[int, psutil.Process] = {}
         self._listed: dict[int, int] = {}
@@ -55,12 +84,14 @@ class JobTree:
         with self._lock:
             return pid in self._past_members
 
-    def sweep(self) -> list[psutil.Process]:
+    def sweep(self, *, fresh: bool = True) -> list[psutil.Process]:
         """The members now, parents first, zombies included. Only processes that are new on the machine are read."""
         with self._lock:
             if not self._members:
                 return []
-            listed = proc.list_processes()
+            listed = self.machine.get(fresh=fresh)
+            if listed == self._listed:
+                return list(self._members.values())
             new = {pid for pid, identity in listed.items() if self._listed.get(pid) != identity}
             self._listed = listed
             ended = {

@@ -76,7 +76,6 @@ class NearbyProcesses:
         self._tree, self._roots = tree, roots
         self._examined: set[int] = set()
         self._young: set[int] = set()
-        self._newest: int | None = None
         self._budget = CpuBudget()
         self._found: dict[int, NearbyProcess] = {}
         self._above = set(proc.ancestors_of(os.getpid()))
@@ -90,17 +89,13 @@ class NearbyProcesses:
         if not self._budget.due():
             return
         with self._budget.working():
-            newest = proc.newest_pid()
-            if newest and newest == self._newest:
-                pids = self._examined - {pid for pid in self._found if not os.path.exists(proc.path_of(pid, "stat"))}
-            else:
-                pids, self._newest = set(proc.list_processes()), newest
+            pids = set(self._tree.machine.get(fresh=False))
         # A second update at the new ones: they may have been caught before their `exec` or `cd`.
         again, self._young = self._young & pids, pids - self._examined
         self._update(pids, self._young | again)
 
     def update_all(self) -> None:
-        pids = set(proc.list_processes())
+        pids = set(self._tree.machine.get(fresh=True))
         self._update(pids, pids)
 
     def _update(self, pids: set[int], to_examine: set[int]) -> None:
