@@ -166,6 +166,14 @@ class Progress(Struct, frozen=True, kw_only=True):
     grad_norm: Number | None = None
 
 
+class Identity(Struct, frozen=True):
+    name: str
+    run_id: str | None = None
+    host: str | None = None
+    labels: dict[str, str] = {}
+    working_dir: str | None = None
+
+
 class BlindSpot(Struct, frozen=True):
     code: str
     message: str

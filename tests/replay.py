@@ -2,7 +2,8 @@
 
 import functools
 
-from sidecar.engine import Engine, Identity
+from sidecar.engine import Engine
+from sidecar.model import Identity
 from sidecar.observations import JobExit, LogChunk
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.rules.packs import load_rules

@@ -12,8 +12,9 @@ import typer
 from sidecar.cli.checkpoints import progress_bar
 from sidecar.cli.options import with_settings
 from sidecar.cli.report import HtmlOption, JsonOption, show
-from sidecar.engine import Engine, Identity
+from sidecar.engine import Engine
 from sidecar.incidents.announcer import changes_between
+from sidecar.model import Identity
 from sidecar.monitor.log import log_changes, log_verdict, print_log
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.observations import Observation

@@ -33,7 +33,7 @@ END_DIVISOR = 3
 MAX_STEPS_BETWEEN_OVERFLOWS = 2
 
 ADVICE = (
-    "The optimizer is skipping every update, or ruining the weights. Resume from a checkpoint from before this, in "
+    "The optimizer is skipping every update, or ruining the weights. Try again in "
     "bf16 or fp32 if the run uses fp16, or with a lower learning rate. If it happens again, find the operation with "
     "anomaly detection (torch.autograd.set_detect_anomaly) and check the inputs for NaN."
 )

@@ -233,11 +233,11 @@ def _advice(culprits: list[str], *, from_start: bool, exploded: bool) -> str:
         )
     if exploded:
         return (
-            "The loss grew without bound first, so training diverged. Resume from a checkpoint from before the rise, "
+            "The loss grew without bound first, so training diverged. Try again "
             f"with a lower learning rate, a longer warm-up or gradient clipping.{term}"
         )
     return (
-        "Checkpoints from here on are probably ruined: resume from an earlier one. If it fails at the same step again, "
+        "If it fails at the same step again, "
         "inspect that batch and look for a log or division of zero; if not, lower the learning rate, clip gradients, "
         f"or use bf16 in place of fp16.{term}"
     )

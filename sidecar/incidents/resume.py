@@ -1,7 +1,6 @@
-"""Says where to resume, and adds that to the advice of the incidents that it answers."""
+"""Says where to resume, and adds that to the advice of the incidents that it answers. No other advice does."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -12,32 +11,29 @@ from sidecar.model import Checkpoint, Incident, Kind, Report
 from sidecar.text import from_system, span
 
 MAX_NAMED = 3
-_GENERAL_ADVICE = re.compile(
-    r"Checkpoints from here on are probably ruined: resume from an earlier one\. ?"
-    r"|Resume from (?:the last checkpoint|a checkpoint before it)\. ?"
-    r"|,? and resume from (?:an earlier|the last) checkpoint(?=\.)"
-)
-_GENERAL_CLAUSE = re.compile(r"Resume from a checkpoint from before (?:this|the rise),")
+_RUINING = (Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.DIVERGENCE)
+_UNSEEN = "Checkpoints from then on are probably ruined: resume from an earlier one."
 
 
 def with_checkpoints(report: Report, tracker: CheckpointTracker, mask: Callable[[str], str], final: bool) -> Report:
     """Once the report is `final`, no check is waited for."""
     report = replace(report, checkpoints=tracker.entries(mask))
-    if not (answer := tracker.resumption(final=final)):
+    answer, cause = tracker.resumption(final=final), report.root_cause
+    advice = mask(_advice(answer)) if answer else ""
+    if cause and cause.kind in _RUINING and not report.checkpoints and (cause.step or 2) > 1:
+        advice = f"{advice} {_UNSEEN}".lstrip()
+    if not advice:
         return report
-    advice = mask(_advice(answer))
     last_attempt = report.attempts[-1].number if report.attempts else None
     incidents = tuple(
-        _advised(incident, advice, is_specific=bool(report.checkpoints))
-        if last_attempt in (None, incident.attempt)
-        else incident
+        _advised(incident, advice) if last_attempt in (None, incident.attempt) else incident
         for incident in report.incidents
     )
     return replace(
         report,
         incidents=incidents,
         root_cause=next((i for i in incidents if report.root_cause and i.id == report.root_cause.id), None),
-        resume_from=mask(from_system(answer.chosen.path)) if answer.chosen and not answer.waiting else None,
+        resume_from=mask(from_system(answer.chosen.path)) if answer and answer.chosen and not answer.waiting else None,
         resume_advice=advice,
     )
 
@@ -54,15 +50,11 @@ def _advice(answer: Resumption) -> str:
     return from_system(" ".join([*sentences, *_about_keeping(answer)]))
 
 
-def _advised(incident: Incident, advice: str, *, is_specific: bool) -> Incident:
-    """What a detector says about checkpoints in general gives way, since it may be wrong for this run."""
+def _advised(incident: Incident, advice: str) -> Incident:
     is_answered = (incident.failing and incident.caused_by is None) or incident.kind is Kind.DIVERGENCE
     if incident.resolved or not is_answered:
         return incident
-    own = incident.advice
-    if is_specific:
-        own = _GENERAL_CLAUSE.sub("Try again", _GENERAL_ADVICE.sub("", own))
-    return replace(incident, advice=f"{own.strip()} {advice}".lstrip())
+    return replace(incident, advice=f"{incident.advice} {advice}".lstrip())
 
 
 def _with_checkpoint(answer: Resumption, chosen: KnownCheckpoint) -> Iterator[str]:

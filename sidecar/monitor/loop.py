@@ -11,9 +11,9 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
-from sidecar.engine import Engine, Identity
+from sidecar.engine import Engine
 from sidecar.incidents.causes import exit_status_for
-from sidecar.model import BlindSpot, History, Kind, Report, Snapshot
+from sidecar.model import BlindSpot, History, Identity, Kind, Report, Snapshot
 from sidecar.monitor.nodes import NodeLink
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.pollers import Poller

@@ -13,7 +13,7 @@ NEAR_LIMIT_SECONDS = 1800
 _WARNING_SIGNALS = (10, 12, 24)
 """SIGUSR1, SIGUSR2 and SIGXCPU, which users choose with `sbatch --signal`."""
 _FIELDS = "State:40,Reason:80,PreemptTime:40,RestartCnt:20,TimeLeft:20"
-_RESUME = "Resume from the last checkpoint."
+_RESUBMIT = "Submit the job again, unless Slurm requeues it."
 _MORE_TIME = "Ask for more time, or save a checkpoint on a signal (sbatch --signal) and requeue."
 
 log = logging.getLogger(__name__)
@@ -52,11 +52,11 @@ def stop_reason(row: Sequence[str], restarts: str, signal: int | None) -> StopRe
     if state == "TIMEOUT" or reason == "TimeLimit":
         return StopReason(summary="Slurm stopped the job at its time limit.", advice=_MORE_TIME)
     if state == "PREEMPTED" or re.search(r"\d", preempted_at):
-        return StopReason(summary="Slurm preempted the job.", advice=_RESUME, retryable=True)
+        return StopReason(summary="Slurm preempted the job.", advice=_RESUBMIT, retryable=True)
     if state == "NODE_FAIL" or reason == "NodeDown":
-        return StopReason(summary="Slurm stopped the job because a node failed.", advice=_RESUME, retryable=True)
+        return StopReason(summary="Slurm stopped the job because a node failed.", advice=_RESUBMIT, retryable=True)
     if restarts_now.isdecimal() and restarts_now != restarts:
-        return StopReason(summary="Slurm stopped the job to requeue it.", advice=_RESUME, retryable=True)
+        return StopReason(summary="Slurm stopped the job to requeue it.", advice=_RESUBMIT, retryable=True)
     if state in ("COMPLETING", "CANCELLED"):
         advice = "`sacct -j ID -o State%30` shows who cancelled it. A batch script that ends also cancels its tasks."
         return StopReason(summary="The job was cancelled, as with scancel.", advice=advice)

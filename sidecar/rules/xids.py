@@ -26,7 +26,7 @@ class GpuFault(NamedTuple):
     advice: str = ""
 
 
-RESUME = "Resume from the last checkpoint on another GPU"
+RESUME = "Move the job to another GPU"
 RESET = f"{RESUME}. Have this one reset (nvidia-smi --gpu-reset), and replaced if it happens again."
 REBOOT = f"{RESUME}, best on another node. Have this node rebooted and the card's seating, power and cooling checked."
 LINKS = f"{RESUME}. Have the links checked (nvidia-smi nvlink --errorcounters) and the GPU reset."

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sidecar.engine import Identity
-from sidecar.model import GpuReading, JobReport, NodeReport
+from sidecar.model import GpuReading, Identity, JobReport, NodeReport
 from sidecar.observations import JobExit
 from sidecar.observations.checkpoints import CheckpointChecked, CheckpointSeen
 from sidecar.observations.hardware import GpuSweep

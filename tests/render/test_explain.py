@@ -1,6 +1,7 @@
 import io
 
-from sidecar.engine import Engine, Identity
+from sidecar.engine import Engine
+from sidecar.model import Identity
 from sidecar.observations import LogChunk, Reading
 from sidecar.parsing.errors.signatures import Signatures
 from sidecar.render.explain import MAX_LINE_CHARS, Explainer
