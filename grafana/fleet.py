@@ -65,10 +65,18 @@ def _listings() -> list[table.Panel]:
     return [
         panels.listing(
             "Failing runs, and why",
-            "One row for each job: the cause, and the node and rank where it arose, as in the alert.",
-            f"1000 * ({panels.with_rank(CAUSES)} * 0 + ignoring (kind, rank) group_left () last_over_time("
-            "sidecar_run_start_timestamp_seconds[2h]))",
-            {**JOB_COLUMNS, "kind": "Cause", "host": "Node", "rank": "Rank", "run_id": "Run ID", "Value": "Started"},
+            "One row for each job: the cause, as in the alert, and the node and rank where it arose.",
+            f"1000 * ({panels.with_culprit(CAUSES, '2h')} * 0 + ignoring (kind, culprit_host, culprit_rank)"
+            " group_left () last_over_time(sidecar_run_start_timestamp_seconds[2h]))",
+            {
+                **JOB_COLUMNS,
+                "kind": "Cause",
+                "culprit_host": "Node at fault",
+                "culprit_rank": "Rank",
+                "host": "Reported by",
+                "run_id": "Run ID",
+                "Value": "Started",
+            },
             span=16,
         ).override_by_name("Started", panels.column(unit="dateTimeFromNow")),
         panels.listing(

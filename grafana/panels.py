@@ -124,10 +124,11 @@ def listing(title: str, description: str, expr: str, columns: Mapping[str, str],
     )
 
 
-def with_rank(causes: str) -> str:
-    """Gives each of these nodes the label `rank`, if its cause names one."""
-    ranks = 'count_values by (run_id, host) ("rank", last_over_time(sidecar_run_cause_rank[2h]) >= 0)'
-    return f"(({causes}) * on (run_id, host) group_left (rank) {ranks} or on (run_id, host) ({causes}))"
+def with_culprit(causes: str, window: str) -> str:
+    """Gives each of these nodes the labels `culprit_host` and `culprit_rank` of its latest verdict."""
+    node = "on (run_id, host)"
+    latest = f"topk by (run_id, host) (1, last_over_time(sidecar_run_culprit_timestamp_seconds[{window}]))"
+    return f"(({causes}) + {node} group_left (culprit_host, culprit_rank) 0 * {latest} or {node} ({causes}))"
 
 
 def column(**properties: object) -> list[model.DynamicConfigValue]:

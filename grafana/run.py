@@ -91,16 +91,18 @@ def _verdict() -> list[stat.Panel]:
     cause = f"topk(1, {_last('run_cause_score')} > 0 and {ATTEMPT})"
     live = f"count(sidecar:node_live{{{JOB}}}) or vector(0)"
     quiet = f"time() - max({_last('training_last_progress_timestamp_seconds')})"
-    rank = f"{_last('run_cause_rank')} >= 0 and on (run_id, host) {cause}"
+    culprit = panels.with_culprit(cause, "$__range")
     unsaved = f"time() - max({_last('checkpoint_last_saved_timestamp_seconds')})"
     return [
         panels.number("Status", "The worst among the nodes of the latest attempt.", status)
         .mappings(panels.named(panels.STATUSES))
         .span(3),
-        panels.words("Root cause", "The cause, and the node where it arose.", cause, "{{kind}} on {{host}}")
+        panels.words("Root cause", "For the whole job.", cause, "{{kind}}").no_value("None").span(4),
+        panels.words(
+            "At fault", "The node and rank where it arose.", culprit, "{{culprit_host}}, rank {{culprit_rank}}"
+        )
         .no_value("None")
-        .span(6),
-        panels.number("Rank at fault", "The root cause's rank, where it names one.", rank).no_value("None").span(2),
+        .span(4),
         panels.number("Nodes running", "Nodes with a live sidecar.", live).span(2),
         panels.number("Step", "As the job last printed it.", f"max({_last('training_step')})").span(3),
         panels.number("Epoch", "As the job last printed it.", f"max({_last('training_epoch')})").span(2),

@@ -67,6 +67,16 @@ def test_a_mark_stands_where_the_incident_began_even_epochs_before_it_was_notice
     assert (mark.position, mark.seconds) == (24, 240)
 
 
+@pytest.mark.parametrize(("kind", "bad_loss"), [("divergence", 9), ("not_learning", 0)])
+def test_a_ruin_without_nan_is_marked_where_it_began_though_steps_restart_each_epoch(kind, bad_loss):
+    replay = Replay()
+    for count in range(600):
+        loss = bad_loss * (1 + count % 3 / 100) if count >= 300 else 0.5 + 20 / (count + 10)
+        replay.print(f"epoch {count // 5 + 1} step {count % 5 + 1}/5 loss {loss} grad_norm {loss}")
+    [incident] = [incident for incident in replay.report.incidents if incident.kind == kind]
+    assert replay.engine.history().marks[incident.id].position == 301
+
+
 def test_a_stall_is_marked_at_the_last_step_and_a_slowdown_at_the_first_slow_ones():
     replay = Replay()
     for step in range(1, 501):

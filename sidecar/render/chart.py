@@ -12,6 +12,7 @@ from sidecar.render.axis import Axis, value_axis
 
 MAX_DOTS = 40
 """A curve of no more points than this shows each as a dot."""
+LEAST_MARK_DISTANCE = 1.5
 
 Label = Callable[[float], str]
 
@@ -53,14 +54,16 @@ class DrawnCurve(Struct, frozen=True, kw_only=True):
     path: str
     dots: list[tuple[float, float]]
     off_scale: list[tuple[float, float]]
-    not_finite: list[tuple[float, float]]
-    """From left to right, for each run of NaNs or infinities."""
+    not_finite: list[tuple[float, float, str]]
+    """The left, the right and a label, for each run of NaNs or infinities."""
 
 
 class Chart(Struct, frozen=True, kw_only=True):
     title: str
     notes: list[str]
     across: Across
+    marks: list[tuple[float, Incident]]
+    """Those of the axis that no later one hides."""
     lines: list[DrawnCurve]
     y_ticks: list[tuple[float, str]]
 
@@ -84,6 +87,11 @@ def chart(
         title=title,
         notes=notes,
         across=across,
+        marks=[
+            (x, incident)
+            for number, (x, incident) in enumerate(across.marks, 1)
+            if all(abs(x - later) >= LEAST_MARK_DISTANCE for later, _ in across.marks[number:])
+        ],
         lines=[_drawn(curve, across, up) for curve in curves],
         y_ticks=[(round(100 - up(y), 2), label(y)) for y in up.ticks(unit)] if scale else [],
     )
@@ -95,7 +103,8 @@ def _drawn(curve: NamedCurve, across: Across, up: Axis) -> DrawnCurve:
     off_scale: dict[int, tuple[float, float]] = {}
     for is_finite, points in _unbroken_parts(curve.points, across.breaks):
         if not is_finite:
-            not_finite.append((across.axis(points[0][0]), across.axis(points[-1][0])))
+            label = "NaN" if any(math.isnan(y) for _, y in points) else "inf"
+            not_finite.append((across.axis(points[0][0]), across.axis(points[-1][0]), label))
             continue
         placed = [(across.axis(x), round(100 - up(y), 2)) for x, y in points]
         path += "M" + "L".join(f"{x} {y}" for x, y in placed) + "h0"

@@ -13,6 +13,7 @@ from sidecar.incidents.announcer import is_advisory
 from sidecar.incidents.causes import cause_score
 from sidecar.model import WARNING_ONLY_KINDS, Kind, Number, Report, Severity, Snapshot
 from sidecar.parsing.names import MAX_LOSS_NAMES
+from sidecar.render.words import job_cause
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_LABEL_CHARS = 256
@@ -93,10 +94,14 @@ class SnapshotCollector(Collector):
                 if kind not in WARNING_ONLY_KINDS
             ),
         )
-        rank = root.rank if root and root.rank is not None else -1
-        yield self._single(
-            "run_cause_rank", "The root cause's rank. -1 without a cause, or if it names none.", rank, who
-        )
+        if cause := job_cause(report):
+            rank = "unknown" if cause.rank is None else str(cause.rank)
+            yield self._single(
+                "run_culprit_timestamp_seconds",
+                "The present, while the whole job's root cause is put down to this host and rank.",
+                self._snapshot.now,
+                {**who, "culprit_host": cause.host or "unknown", "culprit_rank": rank},
+            )
         yield self._family(
             "run_warning",
             "1 while a warning is open that is worth a message.",

@@ -133,8 +133,9 @@ def _key_figures(report: Report, history: History) -> Iterator[KeyFigure]:
         yield _loss_figure("Validation loss", values[-1], f"best {words.number(best or 0)}" if is_news else "")
     if seconds := pace.step_seconds(history):
         yield KeyFigure("Pace", step_time(seconds), "a step" if progress.step is not None else "a reading")
-    if silence := pace.silence(history, pace.watched_seconds(report, history)):
-        stalled = any(incident.kind in STALL_KINDS and not incident.resolved for incident in report.incidents)
+    stalled = any(incident.kind in STALL_KINDS and not incident.resolved for incident in report.incidents)
+    silence = pace.silence(history, pace.watched_seconds(report, history))
+    if silence and (stalled or report.state == "running"):
         yield KeyFigure("No step for", elapsed(silence), bad=stalled)
     elif left := pace.time_left(report, history):
         yield KeyFigure("Time left", f"~{left[0]}", left[1])

@@ -31,8 +31,10 @@ class RunCharts:
         self._spans = [(a, history.attempts[a.number]) for a in report.attempts if a.number in history.attempts]
         self._in_turns = any(before.end > after.start for (_, before), (_, after) in pairwise(self._spans))
         """Trials ran side by side, so the run's own curves mix them."""
-        # Causes come last, so that where marks overlap they are on top.
-        incidents = sorted(report.incidents, key=lambda incident: (incident.failing, incident.caused_by is None))
+        # The more an incident matters, the later it comes, so that where marks overlap it is on top.
+        incidents = sorted(
+            report.incidents, key=lambda i: (i.failing, not i.resolved, i.caused_by is None, i == report.root_cause)
+        )
         self._marks = [(history.marks[i.id], i) for i in incidents if i.id in history.marks]
 
     def by_steps(self) -> list[Chart]:
@@ -65,7 +67,10 @@ class RunCharts:
     def _training_charts(self) -> Iterator[Chart]:
         history = self._history
         losses = [replace(curve, main=True) for curve in _main_first(history.losses)]
-        validation = _main_first(history.validation_losses)
+        validation = [
+            replace(curve, name=f"{curve.name} (validation)") if curve.name in history.losses else curve
+            for curve in _main_first(history.validation_losses)
+        ]
         curves = [history.grad_norm, history.learning_rate, *(curve.points for curve in losses + validation)]
         if not (positions := [x for curve in curves for x, _ in curve]):
             return
@@ -127,11 +132,11 @@ class RunCharts:
         return Across(axis, "time", ticks, [(axis(mark.seconds), i) for mark, i in self._marks], bands)
 
     def _position_of(self, checkpoint: Checkpoint) -> float | None:
-        """By its step, within the attempt that saved it. Only one without a step goes by its time."""
+        """By its step, within the attempt that saved it. Where it or the log has no step, by its time."""
         started_at, saved_at = self._report.started_at, checkpoint.saved_at
         # Both times are cut to the second.
         saved = (saved_at - started_at).total_seconds() + 1 if started_at and saved_at else None
-        if (step := checkpoint.step) is None:
+        if (step := checkpoint.step) is None or self._report.progress.step is None:
             reached = (float(x) for at, x in reversed(self._history.positions_by_time) if saved and at <= saved)
             return next(reached, None)
         spans = [span for _, span in self._spans if saved is None or span.seconds <= saved]

@@ -59,3 +59,11 @@ def test_stop_on_in_the_users_own_file_does_not_keep_attach_from_following_a_log
     process = lab.start([*SIDECAR, "attach", *flags], env=environment, stderr=subprocess.PIPE, text=True)
     assert "stop_on has no effect" in process.stderr.readline()
     assert lab.sidecar("attach", *flags, "--stop-on", "hang", env=environment).returncode == 2
+
+
+def test_the_working_folder_is_the_jobs_and_not_that_of_attach(lab):
+    (lab.folder / "elsewhere").mkdir()
+    job = lab.start(["sh", "-c", "cd elsewhere && touch ready && exec sleep 60"])
+    until((lab.folder / "elsewhere/ready").exists)
+    watched = lab.attach("--pid", str(job.pid))
+    assert until(lambda: watched.status()["working_dir"]) == str(lab.folder / "elsewhere")

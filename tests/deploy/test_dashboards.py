@@ -88,8 +88,9 @@ def test_every_query_has_data_in_a_real_prometheus_and_obeys_the_variables(lab):
     for variable in ("namespace", "user", "job_id", "run"):
         assert not [title for title, expr, _ in queries(**{variable: "another"}) if prometheus.query(expr)], variable
     answers = {title[1]: prometheus.query(expr) for title, expr, _ in queries(job_id="ruined")}
-    [failing], [rank] = answers["Failing runs, and why"], answers["Rank at fault"]
-    assert (failing["metric"]["kind"], failing["metric"]["rank"], rank["value"][1]) == ("nan_loss", "3", "3")
+    for title in ("Failing runs, and why", "At fault"):
+        [shown] = [series["metric"] for series in answers[title]]
+        assert (shown["kind"], shown["culprit_host"], shown["culprit_rank"]) == ("nan_loss", shown["host"], "3")
     assert 0 <= float(answers["Since last checkpoint"][0]["value"][1]) < 300
 
     for board in boards().values():

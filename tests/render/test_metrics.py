@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar import __version__
-from sidecar.model import BlindSpot, GpuReading, Kind, Progress
+from sidecar.model import BlindSpot, GpuReading, JobReport, Kind, Progress
 from sidecar.render.metrics import MAX_LOSS_NAMES, exposition
 from tests.live import FIXTURES, ROOT, require
 from tests.outputs.story import START, failure, moment, snapshot, warning
@@ -99,3 +99,9 @@ def test_loss_names_are_capped():
 
 def test_any_run_name_stays_a_label_value():
     assert {sample.labels["run"] for sample in samples(snapshot(run='a"} 1\n\\b\udcff'))} == {'a"} 1\n\\b\\udcff'}
+
+
+def test_the_culprit_may_be_a_node_that_cannot_be_scraped():
+    cause = replace(EVERYTHING.report.root_cause, host="n2", run_id="lost", rank=None)
+    report = replace(EVERYTHING.report, job=JobReport(id="118", launch="a", status="failed", root_cause=cause))
+    assert b'{culprit_host="n2",culprit_rank="unknown",host="node-3"' in exposition(replace(EVERYTHING, report=report))

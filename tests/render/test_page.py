@@ -148,10 +148,18 @@ def test_a_nan_is_told_with_its_curves_and_checkpoints():
     )
     at = loss.across.axis
     assert {i.kind: x for x, i in loss.across.marks}["nan_gradient"] == at(2190) == loss.lines[0].not_finite[0][0]
+    assert [incident.kind for _, incident in loss.marks] == ["device_assert", "nan_loss"]
     judged = {x: checkpoint.state for x, checkpoint in loss.across.checkpoints if checkpoint.state != "unverified"}
     assert judged == {at(2000): "good", at(2400): "ruined", at(2800): "ruined"}
     text = words_of(story)
     assert "resume here" in text and "Pace1.2 s a step" in text and "Time left" not in text
+
+
+def test_a_divergence_is_marked_where_the_rise_began_and_later_checkpoints_are_ruined():
+    across = RunCharts(*stories.divergence()).by_steps()[0].across
+    [(began, incident)] = across.marks
+    assert incident.kind == "divergence" and across.axis(1890) <= began <= across.axis(1950)
+    assert all((checkpoint.state == "ruined") == (x > began) for x, checkpoint in across.checkpoints)
 
 
 def test_a_running_job_shows_the_time_left_at_its_present_pace():
