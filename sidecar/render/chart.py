@@ -67,6 +67,11 @@ class Chart(Struct, frozen=True, kw_only=True):
     lines: list[DrawnCurve]
     y_ticks: list[tuple[float, str]]
 
+    def has_more_room_on_the_left(self, x: float) -> bool:
+        """For a label beside the mark at `x`, up to the next mark or the edge."""
+        xs = [0, 100, *(other for other, _ in self.marks)]
+        return x - max((o for o in xs if o < x), default=x) > min((o for o in xs if o > x), default=x) - x
+
 
 def chart(
     title: str,

@@ -33,7 +33,8 @@ class RunCharts:
         """Trials ran side by side, so the run's own curves mix them."""
         # The more an incident matters, the later it comes, so that where marks overlap it is on top.
         incidents = sorted(
-            report.incidents, key=lambda i: (i.failing, not i.resolved, i.caused_by is None, i == report.root_cause)
+            report.incidents,
+            key=lambda i: (i.failing, not i.resolved, i.caused_by is None, i == report.root_cause, -i.id),
         )
         self._marks = [(history.marks[i.id], i) for i in incidents if i.id in history.marks]
 
@@ -161,7 +162,8 @@ def _step_ticks(axis: Axis, parts: list[tuple[float, float, float]]) -> list[tup
         count = max(2, STEP_TICKS * (axis(right) - axis(left)) / 100)
         steps = round_values(left - offset, right - offset, count, least_gap=1)
         rounds += [(axis(step + offset), _steps(step)) for step in steps]
-        if len(parts) > 1 or not steps:
+        is_resumed = len(parts) > 1 and left - offset > (right - left) / 10
+        if is_resumed or not steps:
             starts.append((axis(left), _steps(left - offset)))
     ticks: list[tuple[float, str]] = []
     for x, label in starts + rounds:
