@@ -31,6 +31,8 @@ class _Validation:
     """It has been finite twice in a row."""
     first_bad: Step | None = None
     bad: int = 0
+    training_was_nan: bool = False
+    """At the latest bad evaluation. By the end, the job's progress may be another trial's."""
     longest: int = 0
     """The most evaluations in a row that were not finite, and were followed by a finite one."""
 
@@ -59,6 +61,7 @@ class NanValidationDetector(Detector):
             self._recover(validation, name, step)
         elif is_new or not validation.bad:
             validation.first_bad, validation.bad = validation.first_bad or step, validation.bad + 1
+            validation.training_was_nan = isinstance(self.job.progress.loss, str)
             in_doubt = step.training and not validation.always_evaluated
             self._judge(validation, name, EVALUATIONS_IN_DOUBT if in_doubt else EVALUATIONS)
 
@@ -82,7 +85,7 @@ class NanValidationDetector(Detector):
     def _judge(self, validation: _Validation, name: str, needed: int) -> None:
         first, before = validation.first_bad, validation.finite
         needed = min(MAX_EVALUATIONS, max(needed, 2 * validation.longest))
-        if not first or validation.bad < needed or self.store.get(KEY):
+        if not first or validation.bad < needed or validation.training_was_nan or self.store.get(KEY):
             return
         value, training_loss = first.validation_losses[name], self.job.progress.loss
         # A script's best loss so far starts at infinity. Hugging Face shows a NaN training loss as 0.

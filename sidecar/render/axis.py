@@ -48,7 +48,7 @@ def round_values(low: float, high: float, count: float, *, least_gap: float = 0)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
 
 
-def value_axis(curves: Iterable[Sequence[float]], *, from_zero: bool) -> Axis | None:
+def value_axis(curves: Iterable[Sequence[float]], *, from_zero: bool, room_below: int) -> Axis | None:
     """The axis for these curves' finite values. None if they have none."""
     values = [value for curve in curves if curve for value in (curve if from_zero else _on_scale(curve))]
     if not values:
@@ -56,7 +56,7 @@ def value_axis(curves: Iterable[Sequence[float]], *, from_zero: bool) -> Axis | 
     low, high = min(values), max(values)
     if from_zero:
         return Axis(min(0.0, low), high or 1.0, margins=(0, 8))
-    return Axis(low, high, log=low > 0 and high > low * LOG_SCALE_RATIO, margins=(6, 4))
+    return Axis(low, high, log=low > 0 and high > low * LOG_SCALE_RATIO, margins=(room_below, 4))
 
 
 def _on_scale(values: Sequence[float]) -> list[float]:

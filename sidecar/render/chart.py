@@ -13,6 +13,7 @@ from sidecar.render.axis import Axis, value_axis
 MAX_DOTS = 40
 """A curve of no more points than this shows each as a dot."""
 LEAST_MARK_DISTANCE = 1.5
+LABEL_WIDTH = 30
 
 Label = Callable[[float], str]
 
@@ -69,6 +70,8 @@ class Chart(Struct, frozen=True, kw_only=True):
 
     def has_more_room_on_the_left(self, x: float) -> bool:
         """For a label beside the mark at `x`, up to the next mark or the edge."""
+        if not LABEL_WIDTH < x < 100 - LABEL_WIDTH:
+            return x > 50
         xs = [0, 100, *(other for other, _ in self.marks)]
         return x - max((o for o in xs if o < x), default=x) > min((o for o in xs if o > x), default=x) - x
 
@@ -83,7 +86,7 @@ def chart(
     unit: float = 1,
 ) -> Chart:
     finite = [[float(y) for _, y in curve.points if math.isfinite(float(y))] for curve in curves]
-    scale = value_axis(finite, from_zero=from_zero)
+    scale = value_axis(finite, from_zero=from_zero, room_below=13 if across.bands else 6)
     up = scale or Axis(0, 0)
     notes = ["log scale"] if up.log else []
     if beyond := [y for values in finite for y in values if not up.low <= y <= up.high]:

@@ -188,6 +188,7 @@ def test_a_sweep_names_its_bad_trial():
     story = stories.sweep()
     loss, trials, *_ = RunCharts(*story).by_steps()
     assert [band.name for band in loss.across.bands if band.failed] == ["trial 1"]
+    assert [incident.kind for _, incident in loss.marks] == ["nan_loss"]
     assert [line.failed for line in trials.lines] == [False, True, False, False]
     assert words_of(story).startswith("lr-sweep finished with warnings 3 of 4 trials are fine; trial 1 went NaN")
 
