@@ -49,7 +49,6 @@ class Engine:
         explain: Callable[[Observation], None] | None = None,
     ) -> None:
         """`explain` is called with all that is read from a log or a metrics file, in order."""
-        self.identity = identity
         self.job = JobState(started_at=started_at, live=live)
         self.table = IncidentTable(self.job.timestamp, lambda: self._attempt)
         self.redactor = Redactor()
@@ -63,6 +62,15 @@ class Engine:
         self._last_blocks: deque[Block] = deque(maxlen=LAST_LINES if live else 0)
         self._shared: tuple[int, int] = 0, 1
         self._marked_id = 0
+
+    @property
+    def identity(self) -> Identity:
+        return self._reporter.identity
+
+    @identity.setter
+    def identity(self, identity: Identity) -> None:
+        """Under `attach`, part of it is known only once the job is found."""
+        self._reporter.identity = identity
 
     def restore(self, report: Report, steps_total: int | None, history: History) -> None:
         """Carries on from the record that an earlier monitor of this run left."""

@@ -22,7 +22,7 @@ class Reporter:
     def __init__(
         self, identity: Identity, job: JobState, table: IncidentTable, redactor: Redactor, guard: Guard
     ) -> None:
-        self._identity, self._job, self._table, self._redactor, self._guard = identity, job, table, redactor, guard
+        self.identity, self._job, self._table, self._redactor, self._guard = identity, job, table, redactor, guard
         self.finished = False
         self._source_blind_spots: dict[str, tuple[BlindSpot, ...]] = {}
         self._own_blind_spots: list[BlindSpot] = []
@@ -75,11 +75,11 @@ class Reporter:
         job, ended = self._job, self._job.lifecycle.exit
         verdict = self._verdict()
         return Report(
-            run=self._identity.name,
-            run_id=self._identity.run_id,
-            host=self._identity.host,
-            working_dir=self._identity.working_dir,
-            labels=self._identity.labels,
+            run=self.identity.name,
+            run_id=self.identity.run_id,
+            host=self.identity.host,
+            working_dir=self.identity.working_dir,
+            labels=self.identity.labels,
             state=self._state(),
             started_at=datetime.fromtimestamp(int(job.started_at), UTC) if job.live else None,
             ended_at=job.ended_at,
@@ -115,7 +115,7 @@ class Reporter:
             incident = replace(incident, summary=why.summary, reason=reason, advice=why.advice, retryable=why.retryable)
         masked = self._redactor.incident(incident)
         evidence = tuple(map(_shortened, masked.evidence))
-        return replace(masked, evidence=evidence, host=self._identity.host, run_id=self._identity.run_id)
+        return replace(masked, evidence=evidence, host=self.identity.host, run_id=self.identity.run_id)
 
     def _state(self) -> State:
         if ended := self._job.lifecycle.exit:

@@ -16,16 +16,41 @@ _ARGUMENT = re.compile(r"--?[A-Za-z][^\s=]* (?!--?[A-Za-z]|\S*=)\S+|\S+")
 Arguments = tuple[str, ...]
 
 
+class _Commands:
+    """The different commands of one name and folder."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Arguments, int] = {}
+        self._having: defaultdict[str, set[int]] = defaultdict(set)
+
+    def add(self, arguments: Arguments) -> None:
+        number = self._numbers.setdefault(arguments, len(self._numbers))
+        for argument in arguments:
+            self._having[argument].add(number)
+
+    def own_arguments(self, arguments: Arguments) -> list[str]:
+        """Takes the argument that the fewest commands share, then the next among those that do, and so on."""
+        alike = set(self._numbers.values())
+        chosen: list[str] = []
+        while arguments and len(alike) > 1 and len(chosen) < MAX_ARGUMENTS:
+            rarest = min(arguments, key=lambda argument: len(alike & self._having[argument]))
+            if alike <= self._having[rarest]:
+                break
+            alike &= self._having[rarest]
+            chosen.append(rarest)
+        return sorted(chosen, key=arguments.index)
+
+
 def distinct_names(runs: Sequence[tuple[Path, Report]]) -> list[str]:
     """Each run's name, with as much of its folder and its arguments as sets it off, such as `vit/train.py --lr 0.1`."""
-    commands: defaultdict[str, defaultdict[str, set[Arguments]]] = defaultdict(lambda: defaultdict(set))
+    commands: defaultdict[str, defaultdict[str, _Commands]] = defaultdict(lambda: defaultdict(_Commands))
     known = []
     for record, report in runs:
         folder, arguments = report.working_dir or "", tuple(_ARGUMENT.findall(read_command(record)))
         commands[report.run][folder].add(arguments)
         known.append((report.run, folder, arguments))
     return [
-        _name(name, _own_end(folder, commands[name]), _own_arguments(arguments, commands[name][folder]))
+        _name(name, _own_end(folder, commands[name]), commands[name][folder].own_arguments(arguments))
         for name, folder, arguments in known
     ]
 
@@ -46,20 +71,6 @@ def _own_end(folder: str, folders: Collection[str]) -> str:
         if all(other[-count:] != parts[-count:] for other in others):
             return str(PurePosixPath(*parts[-count:]))
     return ""
-
-
-def _own_arguments(arguments: Arguments, commands: set[Arguments]) -> list[str]:
-    """Takes the argument that the fewest other commands share, then the next among those that do, and so on."""
-    others = [set(command) for command in commands - {arguments}]
-    chosen: list[str] = []
-    while arguments and len(chosen) < MAX_ARGUMENTS:
-        rarest = min(arguments, key=lambda argument: sum(argument in other for other in others))
-        sharing = [other for other in others if rarest in other]
-        if len(sharing) == len(others):
-            break
-        others = sharing
-        chosen.append(rarest)
-    return sorted(chosen, key=arguments.index)
 
 
 def _shortened(argument: str) -> str:
