@@ -163,7 +163,8 @@ class _WindowedCurve:
                 column = column[rows * len(column) // len(losses)]
             return column if len(column) and math.isfinite(column[0]) else column[:0]
 
-        norms = beside(stretch.grad_norms, self._lone_values.grad_norm)
+        printed_norms = stretch.lone_grad_norms if stretch.grad_norms is None else stretch.grad_norms
+        norms = beside(printed_norms, self._lone_values.grad_norm)
         rates = beside(stretch.learning_rates, self._lone_values.learning_rate)
         values, start = losses if len(rows) == len(losses) else losses[rows], 0
         while start < len(rows):

@@ -27,3 +27,5 @@ class Stretch(Struct, frozen=True, kw_only=True, eq=False):
     """Of the first loss of the reading that carries the stretch."""
     grad_norms: "Column | None" = None
     learning_rates: "Column | None" = None
+    lone_grad_norms: "Column | None" = None
+    """Where gradient norms have lines of their own: for each of `losses`, the last one before it."""

@@ -1,5 +1,6 @@
 """Tests columns of readings in bulk, to find the few at which something happens. The others form stretches."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +98,14 @@ class StretchFinder:
             level, noise = windows[:, -_LEVEL_ROWS:].max(axis=1), np.diff(windows).max(axis=1)
             leaps[rising] |= losses[rising] - level > np.maximum(_LEVEL_FRACTION * np.abs(level), _NOISE_FACTOR * noise)
         return np.flatnonzero(leaps)
+
+
+def lone_grad_norms(kinds: Iterable[tuple[Rows, "Columns | None"]], loss_lines: Rows) -> "Column | None":
+    """For each line of a loss, the last gradient norm before it from the kind of line that has one and no loss."""
+    for lines, columns in kinds:
+        if columns and columns.loss is None and columns.grad_norm is not None:
+            return columns.grad_norm.take(np.searchsorted(lines, loss_lines) - 1, mode="clip")
+    return None
 
 
 def _counter_events(columns: Columns) -> Mask:

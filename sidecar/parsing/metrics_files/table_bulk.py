@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sidecar.observations.stretch import Column, Stretch
 from sidecar.parsing.names import MAX_COUNTER, reading_from
-from sidecar.parsing.stretches import Columns, StretchFinder
+from sidecar.parsing.stretches import Columns, StretchFinder, lone_grad_norms
 
 MAX_ROW_KINDS = 16
 _EMPTY_CELL = -1.25e-300
@@ -52,7 +52,7 @@ class BulkTable:
                 events[rows] = self._finders.setdefault(filled.tobytes(), StretchFinder()).events(columns)
             curves.append((rows, columns))
         event_rows = np.flatnonzero(events)
-        return sorted(line for rows, columns in curves for line in _kept(rows, columns, event_rows))
+        return sorted(line for rows, columns in curves for line in _kept(rows, columns, event_rows, curves))
 
     def _values(self, lines: list[bytes]) -> NDArray[np.float64] | None:
         text, separator = b"\n%b\n" % b"\n".join(lines), self._separator
@@ -117,7 +117,12 @@ def _kinds(filled: NDArray[np.bool_]) -> list[tuple[NDArray[np.bool_], NDArray[n
     return kinds
 
 
-def _kept(rows: NDArray[np.intp], columns: Columns | None, event_rows: NDArray[np.intp]) -> list[KeptLine]:
+def _kept(
+    rows: NDArray[np.intp],
+    columns: Columns | None,
+    event_rows: NDArray[np.intp],
+    kinds: list[tuple[NDArray[np.intp], Columns | None]],
+) -> list[KeptLine]:
     """Of one kind's rows: its first, its last, and those on both sides of any kind's event, which no stretch spans."""
     at = np.searchsorted(rows, event_rows)
     kept = np.unique(np.concatenate([[0, len(rows) - 1], at - 1, at]).clip(0, len(rows) - 1))
@@ -129,7 +134,10 @@ def _kept(rows: NDArray[np.intp], columns: Columns | None, event_rows: NDArray[n
                 None if column is None else column[done:index]
                 for column in (columns.step, columns.epoch, columns.loss, columns.grad_norm, columns.learning_rate)
             )
-            stretch = Stretch(steps=steps, epochs=epochs, losses=losses, grad_norms=norms, learning_rates=rates)
+            lone = None if losses is None else lone_grad_norms(kinds, rows[done:index])
+            stretch = Stretch(
+                steps=steps, epochs=epochs, losses=losses, grad_norms=norms, learning_rates=rates, lone_grad_norms=lone
+            )
         lines.append(KeptLine(int(rows[index]), stretch))
         done = index + 1
     return lines

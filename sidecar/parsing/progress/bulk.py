@@ -17,7 +17,7 @@ from sidecar.parsing.progress.columns import ShapedLines
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.interpreter import READINGS_UNDER_A_HEADING, Interpreter
 from sidecar.parsing.progress.shapes import LineKind, NumberPlaces, Shape, analyse_shape, shape_filter
-from sidecar.parsing.stretches import Columns, Mask, Rows, StretchFinder
+from sidecar.parsing.stretches import Columns, Mask, Rows, StretchFinder, lone_grad_norms
 
 MAX_SERIES = 1024
 _FEW_OVERFLOWS = 4
@@ -206,6 +206,11 @@ class _Stretches:
         self._skipped_lines: list[Rows] = []
         self._counts = [False] * len(series)
         """For each series, whether its last interpreted line counted as training. The lines after it are alike."""
+        self._lone_norms = {
+            one.key.identity: [(one.lines, one.columns)]
+            for one in series
+            if not one.key.kind.loss and one.columns.grad_norm is not None
+        }
         for number, one in enumerate(series):
             self._series_of_line[one.lines] = number
             self._skipped.append(np.flatnonzero(~single[one.lines]))
@@ -235,7 +240,11 @@ class _Stretches:
                 self._skipped[number], self._skipped_lines[number] = self._skipped[number][count:], lines[count:]
         if not parts:
             return None
+        key, lone_norms = self._series[curve[0]].key, None
+        if key.kind.loss and (kinds := self._lone_norms.get(key.identity)):
+            lone_norms = lone_grad_norms(kinds, np.sort(np.concatenate([lines for _, _, lines in parts])))
         return Stretch(
+            lone_grad_norms=lone_norms,
             steps=_merged([(columns.step, rows, lines) for columns, rows, lines in parts], fill=True),
             epochs=_merged([(columns.epoch, rows, lines) for columns, rows, lines in parts], fill=True),
             losses=_merged([(columns.loss, rows, lines) for columns, rows, lines in parts]),

@@ -155,9 +155,10 @@ def test_a_restarted_monitor_escalates_or_resolves_the_incident(until, expected)
     [
         BY_EPOCH,
         f"{BARE}\n{BARE}",
+        BARE + "\ngrad_norm: {norm:.0f}.0",
         "\r 1%|█ | {step}/9000 [00:01<00:09]\n{{'loss': {loss:.4f}, 'grad_norm': {norm:.2f}}}",
     ],
-    ids=["epochs", "repeats", "a bar and a dict"],
+    ids=["epochs", "repeats", "a lone norm", "a bar and a dict"],
 )
 def test_the_incident_is_the_same_in_bulk(change, line):
     """A line that was read only in bulk is quoted by its values."""
@@ -182,3 +183,12 @@ def test_a_finite_checkpoint_from_after_the_onset_is_not_recommended(lab, line, 
     report = json.loads(lab.sidecar("scan", "--json", "out").stdout)
     assert report["resume_from"] == str(lab.folder / "out/checkpoint-400")
     assert [entry["step"] for entry in report["checkpoints"] if entry["state"] == "ruined"] == [430, 500, 800]
+
+
+def test_a_large_table_with_the_gradient_norm_in_rows_of_its_own(lab):
+    rows = curve_log(
+        lambda step, loss: creep(step - 19_600, loss), last=21_000, line="{step},{loss:.4f},\n{step},,{norm:.3f}"
+    )
+    (lab.folder / "metrics.csv").write_text("step,train_loss,grad_norm\n" + rows)
+    cause = json.loads(lab.sidecar("scan", "--json", "metrics.csv").stdout)["root_cause"]
+    assert (cause["kind"], cause["details"]["proof"]) == ("divergence", "gradient") and 20_000 < cause["step"] < 20_020
