@@ -121,14 +121,14 @@ class RepeatFinder:
 
 
 def _stretch_ends(data: bytes, start: int) -> Iterator[int]:
-    """An opening ends the stretch before it, unless that has no stack yet or announces more of its chain."""
+    """An opening ends the stretch before it, unless that is only an opening so far, or announces more of its chain."""
     openings = sorted(found.start() for pattern in _OPENINGS for found in pattern.finditer(data, start))
     for opening in openings:
         line_start = data.rfind(b"\n", start, opening) + 1
         if line_start > start:
             since_last = data[start:line_start]
-            has_stack = b"File " in since_last or b".py" in since_last
-            if has_stack and not any(link in since_last for link in _CHAIN_LINKS):
+            has_begun = b"File " in since_last or b".py" in since_last or b"Error" in since_last
+            if has_begun and not any(link in since_last for link in _CHAIN_LINKS):
                 yield line_start
             start = line_start
     yield len(data)

@@ -9,17 +9,20 @@ PREFIX_CHARS = 100
 _QUOTED_TRACEBACK = "(most recent call last):\\n"
 _GLUED_TRACEBACK = re.compile(r'(?:most recent call (?:last|first)\):|", line \d+,? in \S+).{0,400}?(?:File "|Error: )')
 _ONLY_TAGS = re.compile(r"(?:\S{1,30}[\]>]:|\(\w{1,40} pid=[^()]{1,40}\))?\s*")
+# The alternatives are grouped by a test of one character, so that most places in a line are passed over at once.
 _LINE_START = re.compile(
-    r"""(?<!C\+\+\ )(?<!Original\ )Traceback\ \(most\ recent | (?:C\+\+|Original)\ Traceback | File\ "
-      | During\ handling\ of | The\ above\ exception | Exception\ (?:ignored|in\ thread) | Error\ Message\ Summary
-      | (?<![\w.'"(<])(?:\w+\.){0,8}(?:[A-Z_]\w{0,40})?(?:Error|Exception)(?:\(\w+\))?:\ | (?<=\s)KeyboardInterrupt\b
-      | (?<=\s)(?:\S{0,200}/)?[\w.]{1,60}\.cuh?:\d+:\ | \[Hint: | \[rank\d+\]: | \[\d+,\d+\]<std
-      | (?<=\s)\[?20\d\d-\d\d-\d\d[ T]\d\d: | (?<=\s)[IWEF]\d{4}\ \d\d: | \*\*\*\ [A-Z] | frame\ \#\d
-      | (?<=\s)@\ +0x | (?<=\s)\d{1,3}\ +(?=\w+::) | (?:Current\ t|T)hread\ 0x | terminate\ called | Fatal\ Python
-      | (?<=\s)(?:Segmentation\ fault|Aborted|Bus\ error)\ \(core | (?<=\s)Killed\s*$ | (?:slurmstepd|srun):
-      | (?<=\s)(?<!:\ )(?:\w{1,20}:\ +)?\d{1,3}%\|
-      | (?<=\s)(?:WARNING|ERROR|INFO): | (?<=\s)(?:socket|cv2)\.error: | (?<=\s)\(\w{1,40}\ pid=\d
-    """,
+    r"""(?=[CDEFOTfst*\[])(?:
+          (?<!C\+\+\ )(?<!Original\ )Traceback\ \(most\ recent | (?:C\+\+|Original)\ Traceback | File\ "
+        | During\ handling\ of | The\ above\ exception | Exception\ (?:ignored|in\ thread) | Error\ Message\ Summary
+        | \[Hint: | \[rank\d+\]: | \[\d+,\d+\]<std | \*\*\*\ [A-Z] | frame\ \#\d | (?:Current\ t|T)hread\ 0x
+        | terminate\ called | Fatal\ Python | (?:slurmstepd|srun):
+      ) | (?<![\w.'"(<])(?=[\w.]*+[(:])(?:\w+\.){0,8}(?:[A-Z_]\w{0,40})?(?:Error|Exception)(?:\(\w+\))?:[ ]
+        | (?<=\s)(?:
+          KeyboardInterrupt\b | (?=\S{0,300}\.cu)(?:\S{0,200}/)?[\w.]{1,60}\.cuh?:\d+:[ ]
+        | \[?20\d\d-\d\d-\d\d[ T]\d\d: | [IWEF]\d{4}\ \d\d: | @\ +0x | \d{1,3}\ +(?=\w+::)
+        | (?:Segmentation\ fault|Aborted|Bus\ error)\ \(core | Killed\s*$ | (?<!:\ )(?:\w{1,20}:\ +)?\d{1,3}%\|
+        | (?:WARNING|ERROR|INFO): | (?:socket|cv2)\.error: | \(\w{1,40}\ pid=\d
+      )""",
     re.VERBOSE,
 )
 

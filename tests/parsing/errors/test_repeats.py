@@ -11,6 +11,7 @@ PLAIN = STACK + "ValueError: cannot decode '{name}' of sample {n}\n"
 FORMS = {
     "plain": PLAIN,
     "between steps": PLAIN + "step {n} loss 0.5\n",
+    "without a stack": "Traceback (most recent call last):\nKeyError: {n}\nstep {n} loss 0.5\n",
     "chained": PLAIN
     + "\nDuring handling of the above exception, another exception occurred:\n\n"
     + STACK
