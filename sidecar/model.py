@@ -282,6 +282,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     report: Report
     steps_total: int | None = None
     last_progress_at: float | None = None
+    seconds_per_step: float | None = None
+    """The mean over the steps that were watched."""
     checkpoint_saved_at: float | None = None
     validation_losses: dict[str, Number] = {}
     """The latest of each name."""

@@ -58,6 +58,7 @@ class Reporter:
             report=report,
             steps_total=job.steps_total,
             last_progress_at=job.last_progress_at,
+            seconds_per_step=job.seconds_per_step,
             checkpoint_saved_at=job.checkpoints.last_saved_at,
             validation_losses={name: to_number(loss) for name, loss in job.attempts.shown.validation_losses.items()},
             incidents_total=dict(self._table.opened),

@@ -12,7 +12,6 @@ from sidecar.text import from_system, span
 
 MAX_NAMED = 3
 _RUINING = (Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.DIVERGENCE)
-_UNSEEN = "Checkpoints from then on are probably ruined: resume from an earlier one."
 
 
 def with_checkpoints(report: Report, tracker: CheckpointTracker, mask: Callable[[str], str], final: bool) -> Report:
@@ -21,7 +20,8 @@ def with_checkpoints(report: Report, tracker: CheckpointTracker, mask: Callable[
     answer, cause = tracker.resumption(final=final), report.root_cause
     advice = mask(_advice(answer)) if answer else ""
     if cause and cause.kind in _RUINING and not report.checkpoints and (cause.step or 2) > 1:
-        advice = f"{advice} {_UNSEEN}".lstrip()
+        onset = "a divergence" if cause.kind is Kind.DIVERGENCE else "a NaN"
+        advice = f"{advice} Checkpoints saved after {onset} are probably ruined: resume from an earlier one.".lstrip()
     if not advice:
         return report
     last_attempt = report.attempts[-1].number if report.attempts else None

@@ -95,6 +95,7 @@ class JobState:
         self.sources_up: dict[str, bool] = {}
         self.incidents: tuple[Incident, ...] = ()
         self._lifecycle = LifecycleTracker(live=live)
+        self._pace_from: tuple[float, int] | None = None
         self._catching_up: set[str] = set()
         self._newest_attempt = 1, False
 
@@ -125,6 +126,9 @@ class JobState:
             self.steps_total = (self.steps_total or 0) + (step.gained or 0)
         if step.gained is not None:
             self.last_progress_at = self.now
+            # The steps before a resumption, and those read from an old log, took none of the time that we watched.
+            if not self._pace_from or self._pace_from[0] == self.now or self.catching_up:
+                self._pace_from = self.now, self.steps_total or 0
         self.attempts.note_step(attempt, step)
         self._lifecycle.note_step(step, self.attempts.shown.steps.count, self.now)
         self.checkpoints.timeline.note(step, self.now, in_trial=attempt.announced)
@@ -174,6 +178,14 @@ class JobState:
 
     def at_current_step(self, reading: Reading) -> Step:
         return self.attempts.current.steps.at_current_step(reading)
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        if not (self._pace_from and self.last_progress_at and self.steps_total):
+            return None
+        since, steps_then = self._pace_from
+        steps = self.steps_total - steps_then
+        return (self.last_progress_at - since) / steps if steps else None
 
     @property
     def catching_up(self) -> bool:

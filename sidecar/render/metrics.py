@@ -228,8 +228,7 @@ def _first_seen(report: Report, kind: Kind) -> float | None:
 
 
 def _remaining_seconds(snapshot: Snapshot) -> float | None:
-    progress, started = snapshot.report.progress, _seconds(snapshot.report.started_at)
-    if not (progress.step and progress.total_steps and snapshot.steps_total and snapshot.last_progress_at and started):
+    progress, seconds_per_step = snapshot.report.progress, snapshot.seconds_per_step
+    if not (progress.step and progress.total_steps and seconds_per_step):
         return None
-    seconds_per_step = (snapshot.last_progress_at - started) / snapshot.steps_total
     return max(0, round((progress.total_steps - progress.step) * seconds_per_step))

@@ -12,6 +12,7 @@ from sidecar.model import BlindSpot, GpuReading, JobReport, Kind, Progress
 from sidecar.render.metrics import MAX_LOSS_NAMES, exposition
 from tests.live import FIXTURES, ROOT, require
 from tests.outputs.story import START, failure, moment, snapshot, warning
+from tests.replay import Replay
 
 GOLDEN = FIXTURES / "exposition/everything.prom"
 GPU = GpuReading(
@@ -37,6 +38,7 @@ EVERYTHING = replace(
     ),
     steps_total=10,
     last_progress_at=START - 10,
+    seconds_per_step=5.0,
     validation_losses={"val_loss": 0.75},
     checkpoint_saved_at=1_800_000_000.0,
     incidents_total={Kind.NAN_LOSS: 1, Kind.DISK_FULL: 1},
@@ -105,3 +107,12 @@ def test_the_culprit_may_be_a_node_that_cannot_be_scraped():
     cause = replace(EVERYTHING.report.root_cause, host="n2", run_id="lost", rank=None)
     report = replace(EVERYTHING.report, job=JobReport(id="118", launch="a", status="failed", root_cause=cause))
     assert b'{culprit_host="n2",culprit_rank="unknown",host="node-3"' in exposition(replace(EVERYTHING, report=report))
+
+
+def test_the_time_left_of_a_resumed_run_goes_by_the_steps_that_were_watched():
+    run = Replay()
+    for step in range(9000, 9011):
+        run.print(f"step {step}/10000 loss {1000 / step}")
+        run.wait(2)
+    families = text_string_to_metric_families(exposition(run.engine.snapshot()).decode())
+    assert [f.samples[0].value for f in families if f.name == "sidecar_run_remaining_seconds"] == [2 * 990]

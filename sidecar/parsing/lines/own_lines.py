@@ -27,6 +27,7 @@ _OPENINGS = (
 _OUR_LINE = re.compile(rf"sidecar: (?:{'|'.join(_OPENINGS)})[^\r\n]*".encode())
 _ADVICE = re.compile(rb"[\r\n][^\r\n]{0,80}?sidecar: [^\r\n]*")
 _REST_OF_SENTENCE = re.compile(rb"[\r\n] {9}[^ \r\n][^\r\n]*")
+_NEXT_SENTENCE = re.compile(rb"[\r\n] {9}[A-Z`][^\r\n]*")
 _VERDICT_ROW = re.compile(rf"[\r\n]  (?:{_HEADING}| {{15}}[^ \r\n])[^\r\n]*".encode())
 
 
@@ -74,7 +75,8 @@ class OwnLineRemover:
             return None
         if self._latest["verdict"]:
             return _VERDICT_ROW.match(lines, at)
-        if self._latest["notice"] and self._mid_sentence and (rest := _REST_OF_SENTENCE.match(lines, at)):
+        wrapped = _REST_OF_SENTENCE if self._mid_sentence else _NEXT_SENTENCE
+        if self._latest["notice"] and (rest := wrapped.match(lines, at)):
             return rest
         if self._advice_due and (advice := _ADVICE.match(lines, at)) and not _OUR_LINE.search(advice[0] + b"\n"):
             self._advice_due = False
