@@ -186,7 +186,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     pty: Annotated[bool, _flag(
         "Give the job a terminal even when output is redirected.")] = False
     no_env: Annotated[bool, _flag(
-        "Do not set PYTHONUNBUFFERED and PYTHONFAULTHANDLER for the job.")] = False
+        "Set no variable for the job: no line buffering and no fault handler for Python.")] = False
 
     name: Annotated[str | None, Option(
         "NAME", "The run's name, shared by all nodes of a job. Default: the scheduler's job name, else the script's.",

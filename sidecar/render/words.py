@@ -48,9 +48,9 @@ def place(evidence: Evidence) -> str:
 
 def described(incident: Incident) -> str:
     notes = []
-    if incident.rank is not None and f"rank {incident.rank}" not in incident.summary.lower():
+    if incident.rank is not None and not re.search(rf"rank {incident.rank}\b", incident.summary.lower()):
         notes.append(f"rank {incident.rank}")
-    if incident.count > 1 and f"{incident.count:,}" not in incident.summary:
+    if incident.count > 1 and f"{incident.count:,} times" not in incident.summary:
         notes.append(f"seen {incident.count:,} times")
     return f"{incident.summary} [{', '.join(notes)}]" if notes else incident.summary
 

@@ -43,3 +43,8 @@ def test_log_text_cannot_steer_the_terminal():
     text = verdict(scan("Traceback (most recent call last):\nValueError: a\x07b\u009b2Jc\u202ed\n"), Style())
     assert "a\ufffdb\ufffd2Jc\ufffdd" in text
     assert text.replace("\n", "").isprintable()
+
+
+def test_repeats_are_counted_even_if_the_summary_holds_the_same_digits():
+    log = "step 104 loss 0.5\n" + "".join(f"step {step} loss nan\n" for step in range(105, 115))
+    assert "[seen 10 times]" in verdict(scan(log), Style())
