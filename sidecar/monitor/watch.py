@@ -126,12 +126,13 @@ class FrameTranslator:
             case Message.SIGNAL:
                 deliver(SignalSeen(number=int(payload)))
             case Message.WRITE_FAILED:
-                self._admit("output_lost", f"Some of the job's output was lost: {os.strerror(int(payload))}.")
+                text = f"Some of the job's output was lost: {os.strerror(int(payload))}."
+                self._admit(BlindSpot("output_lost", text))
                 if int(payload) in (errno.ENOSPC, errno.EDQUOT):
                     deliver(OutputDiskFull())
             case Message.FILE_SHARED:
                 text = "Another process writes to the job's output file, which is not analysed while it does."
-                self._admit("output_shared", f"{text} Redirect with >> to share a file.")
+                self._admit(BlindSpot("output_shared", f"{text} Redirect with >> to share a file."))
                 self._monitor.remark(f"warning: {text}")
             case Message.WRAPPER_KILLED:
                 log.info("The wrapper was killed, so the job's exit status will not be known")
@@ -143,8 +144,8 @@ class FrameTranslator:
                 self._first_has_ended = True
                 threading.Thread(target=self._await_the_end, kwargs=json.loads(payload), daemon=True).start()
 
-    def _admit(self, code: str, text: str) -> None:
-        self._blind_spots.append(BlindSpot(code, text))
+    def _admit(self, spot: BlindSpot) -> None:
+        self._blind_spots.append(spot)
         self._monitor.deliver(SourceStatus(source="output", up=True, blind_spots=tuple(self._blind_spots)))
 
     def _await_the_end(self, returncode: int | None, cpu_seconds: float) -> None:
