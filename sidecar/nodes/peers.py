@@ -118,7 +118,8 @@ class Peers:
         assignments = summary.assignments if summary else ()
         # A node that sends to other receivers than the chosen one must not leave its own untold.
         mine = (each.incident for each in assignments if each.sender == me.run_id or each.receivers != me.receivers)
-        return replace(snapshot, report=report, to_announce=tuple(mine), job_settled=bool(summary and summary.settled))
+        settled = summary is not None and summary.settled and report.job == summary.job
+        return replace(snapshot, report=report, to_announce=tuple(mine), job_settled=settled)
 
     def _untold(self, report: Report) -> tuple[Incident, ...] | None:
         """None leaves it to the node's own report, unless the job's failure is known to have been told already."""

@@ -47,7 +47,7 @@ class NodeFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ranks: tuple[int, ...] = ()
     world_size: int = 0
     slow: bool = False
-    """A slowdown is open here."""
+    """The pace has fallen here."""
     rank_waits: tuple[RankWaits, ...] = ()
 
     def news(self) -> tuple[object, ...]:

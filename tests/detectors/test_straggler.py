@@ -18,7 +18,15 @@ def test_on_one_node_the_rank_that_does_not_wait_is_named_with_its_line_until_th
     job.ranks[2].do(Wait.NOTHING, COMPUTING, cores=1)
     [incident] = stragglers(job.train(30, seconds=3))
     assert incident.rank == 2 and "forward (model.py:12)" in incident.summary
-    assert not stragglers(job.train(30))
+    assert not stragglers(job.train(40))
+
+
+def test_a_fall_too_small_for_a_slowdown_is_enough():
+    job = Job(ranks=2).train(60)
+    job.ranks[0].do(Wait.LOCK, BACKWARD, cores=0.5)
+    assert [(incident.kind, incident.rank) for incident in job.train(60, seconds=1.5).incidents] == [
+        (Kind.STRAGGLER, 1)
+    ]
 
 
 def test_a_slowdown_in_which_all_ranks_wait_alike_has_no_straggler():

@@ -55,7 +55,7 @@ class Node:
         self.stopping_for, self.told_to_stop = None, False
         self.alive, self.frozen, self.can_send = True, False, True
         self.announcer = Announcer()
-        self.report = None
+        self.report, self.printed = None, set()
         self._poll_at = cluster.now + cluster.random.random()
         self._publish_at = cluster.now + cluster.random.random()
 
@@ -121,6 +121,8 @@ class Node:
             self._poll_at = self.cluster.now
         snapshot = self.peers.joined(Snapshot(now=self.now, report=report), self.now)
         self.report, self.tells_end = snapshot.report, snapshot.tells_end
+        if snapshot.job_settled and self.verdict:
+            self.printed.add(self.verdict)
         if self.can_send and self.peers.exchange.node.receivers:
             self.cluster.sent += [(n.event, n.incident.kind, n.incident.host) for n in self.announcer.update(snapshot)]
 

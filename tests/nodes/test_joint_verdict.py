@@ -31,6 +31,7 @@ def test_a_crash_is_one_verdict_and_one_message_though_its_victims_end_first(clu
     assert cluster.run_to_the_end() < 6
     assert verdicts(cluster.nodes) == {(kind, "n2")}
     assert cluster.sent == [("opened", kind, "n2")]
+    assert all(node.printed == {(kind, "n2")} for node in cluster.nodes)
     assert cluster.nodes[0].report.root_cause.kind is Kind.COLLECTIVE_FAILURE
 
 

@@ -14,16 +14,17 @@ pytestmark = pytest.mark.slurm
 
 HANGS_ONCE = """
 import os, threading, time
-for step in range(1, 31):
+import torch.distributed as dist
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo")
+for step in range(1, 41):
+    if step == 30 and os.environ["SLURMD_NODENAME"] == "n2" and not os.environ.get("SLURM_RESTART_COUNT"):
+        threading.Event().wait()
+    dist.barrier()
     if os.environ["SLURMD_NODENAME"] == "n1":
-        print(f"step {step} loss {1 + 1 / step:.4f}", flush=True)
+        print(f"step {step} loss {1 + 1 / step:.4f}")
     time.sleep(0.1)
-if not os.environ.get("SLURM_RESTART_COUNT"):
-    while os.environ["SLURMD_NODENAME"] == "n1":
-        step += 1
-        print(f"step {step} loss 1.0", flush=True)
-        time.sleep(0.1)
-    threading.Event().wait()
+dist.destroy_process_group()
 """
 
 
