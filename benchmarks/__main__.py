@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, scanning, watching
+from benchmarks import checkpoints, scanning, step_time, throughput, watching
 from tests.live import Lab
 
 BENCHMARKS = {
@@ -15,8 +15,8 @@ BENCHMARKS = {
         scanning.against_mtail,
         scanning.growth,
         checkpoints.checkpoint_speed,
-        watching.relay_throughput,
-        watching.step_time,
+        throughput.relay_throughput,
+        step_time.step_time,
         watching.idle_cost,
         watching.launch_delay,
         watching.time_to_alert,
