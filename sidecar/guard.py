@@ -30,11 +30,15 @@ class Guard:
         try:
             return work(*args, **kwargs)
         except Exception as error:
-            self._failures[part] += 1
-            self._first_errors.setdefault(part, f"{part} raised {type(error).__name__}")
-            if self._failures[part] <= MAX_LOGGED_ERRORS:
-                log.exception("%s raised", part)
+            self.note_failure(part, error)
             return None
+
+    def note_failure(self, part: str, error: Exception) -> None:
+        """For a caller that catches errors itself, because it runs for every step and `call` costs too much."""
+        self._failures[part] += 1
+        self._first_errors.setdefault(part, f"{part} raised {type(error).__name__}")
+        if self._failures[part] <= MAX_LOGGED_ERRORS:
+            log.error("%s raised", part, exc_info=error)
 
     def blind_spots(self) -> list[BlindSpot]:
         if not (errors := list(self._first_errors.values())):

@@ -69,7 +69,10 @@ class DetectorGroup:
 
     def observe(self, observation: Observation) -> None:
         for detector in self._wanting[type(observation)]:
-            self._guard.call(type(detector).__name__, detector.observe, observation)
+            try:
+                detector.observe(observation)
+            except Exception as error:
+                self._guard.note_failure(type(detector).__name__, error)
 
     def call(self, method: Callable[[Detector], Result]) -> list[Result | None]:
         return [self._guard.call(type(detector).__name__, method, detector) for detector in self._detectors]

@@ -15,7 +15,7 @@ from sidecar.relay.linux import Wait
 from sidecar.relay.listener import Listener
 from sidecar.relay.protocol import Message
 from sidecar.relay.sharing import LateWriters
-from sidecar.relay.streams import FollowedFile, RelayedStream, Stream
+from sidecar.relay.streams import AS_BEFORE, FollowedFile, RelayedStream, Stream
 
 NAME, STANDBY_NAME = "output-copier", "output-standby"
 MAX_FAILURES = 3
@@ -120,7 +120,7 @@ class Copier:
         self._end_standby()
 
     def _serve(self) -> None:
-        """Waits once. This runs for each line that the job prints, so it does as little as it can."""
+        """Waits for one event that is more than a line passing through, and does what is due then."""
         listener, waits, due_at = self._listener, [], min(self._tick_at, self._listener.due_at)
         for stream in self._streams:
             waits += stream.waits()
@@ -130,9 +130,7 @@ class Copier:
             waits.append((self._link, select.POLLIN, self._read_link))
         # Last, because a child's death closes descriptors that are listed before.
         waits.append((self._children.read_end, select.POLLIN, self._reap))
-        for action in linux.ready(waits, due_at - time.monotonic()):
-            action()
-        now = time.monotonic()
+        now = self._wait_and_act(linux.Waiter(waits), due_at)
         if now >= listener.due_at:
             listener.tick(now)
         for stream in self._streams:
@@ -142,6 +140,19 @@ class Copier:
                 self._tick_at = 0.0
         if now >= self._tick_at - EARLY_TICK_SECONDS:
             self._tick(now)
+
+    def _wait_and_act(self, waiter: linux.Waiter, due_at: float) -> float:
+        """Returns the time. This runs for each line, so it goes on with the same waits for as long as they hold."""
+        listener_due_at, now = self._listener.due_at, time.monotonic()
+        until = min(due_at, self._tick_at - EARLY_TICK_SECONDS)
+        while True:
+            waits_hold = True
+            for action in waiter.ready(due_at - now):
+                if action() is not AS_BEFORE:
+                    waits_hold = False
+            now = time.monotonic()
+            if not waits_hold or now >= until or self._listener.due_at != listener_due_at:
+                return now
 
     def _stream_for(self, channel: Channel) -> Stream:
         if channel.stage:

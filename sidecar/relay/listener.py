@@ -16,7 +16,7 @@ class Listener:
     carries_on = False
     """The job's first process has ended, but left a trainer running: the wrapper need not wait."""
     due_at = math.inf
-    """When `tick` has something to do."""
+    """When `tick` has something to do. If `copy` changes what `waits` returns, it must change this too."""
 
     def descriptors(self) -> list[int]:
         """Those that each copier must inherit."""

@@ -31,7 +31,7 @@ class Outlet:
         self.is_terminal, self._is_pipe, self._is_file = os.isatty(fd), stat.S_ISFIFO(mode), stat.S_ISREG(mode)
         self.has_reader = self._is_pipe or stat.S_ISSOCK(mode)
         self._appends = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
-        self._can_splice = self._is_pipe
+        self._can_splice = self._is_pipe or (stat.S_ISCHR(mode) and not self.is_terminal)
         self._small_splices = 0
         self._limit = (_PIPE_BYTES if self._is_pipe else _SOCKET_BYTES) if self.has_reader else None
         if self._is_pipe:
@@ -57,7 +57,7 @@ class Outlet:
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                self._can_splice = False  # Linux 5.10 cannot, to a terminal
+                self._can_splice = False  # most devices cannot, nor a terminal under Linux 5.10
         if self._is_file:
             self._state.position = os.fstat(self.fd).st_size if self._appends else os.lseek(self.fd, 0, os.SEEK_CUR)
             self._state.writing_bytes = len(data)

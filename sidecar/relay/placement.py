@@ -25,13 +25,14 @@ class Placement:
     def __init__(self, *, terminal: bool) -> None:
         self._terminal = terminal
         self._recent = bytearray()
-        self._waiting = b""
+        self.waiting = b""
+        """The notices that have no place yet."""
         self._waiting_since = 0.0
         self._job_ended = False
 
     def output(self, data: bytes) -> tuple[bytes, bytes, bytes]:
         """The job's bytes up to their first line end or redraw, the waiting notices, and the job's other bytes."""
-        cut = self._first_gap(data) if self._waiting else None
+        cut = self._first_gap(data) if self.waiting else None
         if cut is None:
             return self._remember(data), b"", b""
         return self._remember(data[:cut]), self._place(redraw=False), self._remember(data[cut:])
@@ -41,17 +42,17 @@ class Placement:
         self._recent[:] = tail
 
     def add(self, notice: bytes, now: float) -> None:
-        if not self._waiting:
+        if not self.waiting:
             self._waiting_since = now
-        if notice and len(self._waiting) < MAX_WAITING_BYTES:
-            self._waiting += notice if notice.endswith(b"\n") else notice + b"\n"
+        if notice and len(self.waiting) < MAX_WAITING_BYTES:
+            self.waiting += notice if notice.endswith(b"\n") else notice + b"\n"
 
     def end_of_job(self) -> None:
         self._job_ended = True
 
     def due_at(self) -> float | None:
         """When `overdue` will have something, unless the job makes a gap before."""
-        return self._waiting_since + self._patience() if self._waiting else None
+        return self._waiting_since + self._patience() if self.waiting else None
 
     def overdue(self, now: float) -> bytes:
         due = self.due_at()
@@ -75,7 +76,7 @@ class Placement:
         return redraw.start() if redraw else line_end or None
 
     def _place(self, *, redraw: bool) -> bytes:
-        text, self._waiting = self._waiting, b""
+        text, self.waiting = self.waiting, b""
         if rows := 0 if self._job_ended else self._display_rows():
             # The job's next frame climbs so many rows and paints over them: let it have empty ones.
             text = ERASE_BELOW + text + b"\n" * rows

@@ -32,6 +32,9 @@ REREAD_BYTES = 4096
 # After the job's end the monitor gets this long to catch up on a file. Then it is given only the last part.
 CATCH_UP_SECONDS, LAST_PART_BYTES = 60.0, 8 << 20
 
+AS_BEFORE = object()
+"""What an action returns if it has left every stream waiting for the same thing as before."""
+
 
 class Stream:
     def __init__(self, channel: Channel, listener: Listener, earlier: list["Stream"]) -> None:
@@ -52,7 +55,8 @@ class Stream:
     def is_blocked(self, now: float) -> bool:
         return False
 
-    def read(self) -> None:
+    def read(self) -> bool:
+        """True if `waits` and `due_at` are sure to be as they were."""
         raise NotImplementedError
 
     def tick(self, now: float) -> None:
@@ -115,10 +119,13 @@ class RelayedStream(Stream):
     def is_blocked(self, now: float) -> bool:
         return now - self._blocked_since > BLOCKED_AFTER_SECONDS
 
-    def read(self) -> None:
-        if not self._pieces:
-            self._pause_after(self._take())
-            self._write()
+    def read(self) -> bool:
+        if self._pieces:
+            return True
+        due_at = self.due_at
+        self._pause_after(self._take())
+        self._write()
+        return not (self._pieces or self._at_end) and self.due_at == due_at
 
     def tick(self, now: float) -> None:
         if now >= self._resume_at:
@@ -153,10 +160,11 @@ class RelayedStream(Stream):
             os.close(self._outlet.fd)
         self._outlet = Outlet(self.channel.destination, self.channel.state)
 
-    def _read_in_order(self) -> None:
+    def _read_in_order(self) -> object:
+        as_before = True
         for stream in self._earlier:
-            stream.read()
-        self.read()
+            as_before = stream.read() and as_before
+        return AS_BEFORE if self.read() and as_before else None
 
     def _take(self) -> int:
         """Moves what has come to the stage, and returns its size."""
@@ -191,13 +199,16 @@ class RelayedStream(Stream):
         self._staged += len(data)
         self._taken += len(data)
         before, notice, after = self._placement.output(data)
-        for piece, is_job in ((before, True), (notice, False), (after, True)):
-            if piece:
-                self._pieces.append((memoryview(piece), is_job))
+        if before:
+            self._pieces.append((memoryview(before), True))
+        if notice:
+            self._pieces.append((memoryview(notice), False))
+        if after:
+            self._pieces.append((memoryview(after), True))
         self._listener.copy(self.channel.kind, data)
 
     def _write(self) -> None:
-        while self._pieces or self._queue_overdue_notice():
+        while self._pieces or (self._placement.waiting and self._queue_overdue_notice()):
             (piece, is_job), reader_has_left = self._pieces[0], False
             try:
                 size = self._outlet.move(self._stage.read_end, piece) if is_job else self._outlet.write(piece)
@@ -219,7 +230,9 @@ class RelayedStream(Stream):
                 self._pieces.appendleft((piece[size:], is_job))
             if reader_has_left:
                 self._stop_reading()
-        self.due_at = min(self._placement.due_at() or math.inf, self._resume_at or math.inf)
+        self.due_at = self._resume_at or math.inf
+        if self._placement.waiting:
+            self.due_at = min(self.due_at, self._placement.due_at() or math.inf)
         if self._at_end and self.channel.is_held:
             self.channel.state.is_closed, self.closed_at = True, time.monotonic()
             self.channel.close()
@@ -269,7 +282,7 @@ class FollowedFile(Stream):
         self._mark, self._ended_at = 0, math.inf
         self._has_warned = False
 
-    def read(self) -> None:
+    def read(self) -> bool:
         for stream in self._earlier:
             stream.read()
         self._find_end()
@@ -283,6 +296,7 @@ class FollowedFile(Stream):
             self._state.position = max(start, end)
             if data:
                 self._listener.copy(self.channel.kind, data)
+        return not self._earlier
 
     def tick(self, now: float) -> None:
         if now - self._ended_at > CATCH_UP_SECONDS and self._mark - self._state.position > LAST_PART_BYTES:
