@@ -69,10 +69,10 @@ class SlowdownDetector(Detector):
 
     def observe(self, observation: Observation) -> None:
         match observation:
-            case Step(gained=None):
+            case Step() if observation.gained is None:
                 pass
-            case Step(gained=int(steps)) if steps and not self.job.catching_up and not self.job.output_blocked:
-                self._advance(steps)
+            case Step() if observation.gained and not self.job.catching_up and not self.job.output_blocked:
+                self._advance(observation.gained)
             case Inspection():
                 if self._inspecting_since is not None:
                     trainers = ProcessRoles(observation, self._rules.frames, self.job.now).trainers

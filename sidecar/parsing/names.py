@@ -17,7 +17,8 @@ LIGHTNING_PLACEHOLDER = "loss=nan, v_num="
 """What Lightning 1's bar shows while it has no loss to average."""
 RUN_SUMMARY_NAME = "train_runtime"
 """Marks Hugging Face's closing summary, whose `train_loss` is the mean of the whole run."""
-TRIAL_TAG = re.compile(r"(?i)(?<![\w/-])(trial|fold)[ _#:=\[]{0,3}(\d{1,6})\b(?!\.\d)")
+# Searched for in every reading. A pattern that begins with plain letters is five times as quick.
+TRIAL_TAG = re.compile(r"([TtFf](?<![\w/-].)(?i:(?<=t)rial|(?<=f)old))[ _#:=\[]{0,3}(\d{1,6})\b(?!\.\d)")
 # Ray puts this in front of a trial's lines. Its training workers and other actors have other names.
 RAY_TAG = re.compile(r"\((?:train|objective|func|ImplicitFunc|\w*Trainable)\w* (pid=\d+)")
 _CACHED_NAMES = 2048

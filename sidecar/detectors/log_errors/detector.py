@@ -77,8 +77,8 @@ class LogErrorDetector(Detector):
 
     def observe(self, observation: Observation) -> None:
         match observation:
-            case Step(gained=int(gained)):
-                self._take_progress(observation, gained)
+            case Step() if observation.gained is not None:
+                self._take_progress(observation, observation.gained)
             case Finding():
                 self._take_finding(observation)
             case Elaboration(finding=finding):

@@ -98,8 +98,8 @@ class StallDetector(Detector):
         match observation:
             case LogChunk():
                 self._tail = (self._tail + observation.data[-TAIL_BYTES:])[-TAIL_BYTES:]
-            case Step(gained=int(steps)):
-                self._advance(observation, steps)
+            case Step() if observation.gained is not None:
+                self._advance(observation, observation.gained)
             case ProcessSweep():
                 self._sweep(observation)
             case GpuSweep():
