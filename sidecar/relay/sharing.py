@@ -13,9 +13,10 @@ def is_shared(fd: int) -> bool:
     """Whether the file is another process's output too, or may become that unnoticed.
 
     A file that is opened to append (`>>`, nohup.out, Slurm) can get lines from any process or host at any time. The
-    shell or script that started us holds the file as well, but is only waiting for us.
+    shell or script that started us holds the file as well, but is only waiting for us. Its later children can be seen
+    only if the kernel lists them.
     """
-    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND or not os.path.exists("/proc/thread-self/children"):
         return True
     path, ours = _path_of(fd), {os.getpid(), *linux.ancestors(os.getpid())}
     return any(_positions(pid, path, (STDOUT, STDERR)) for pid in linux.all_pids() - ours)
@@ -27,17 +28,17 @@ class LateWriters:
     def __init__(self, fd: int, wrapper_pid: int, job_pid: int) -> None:
         self._fd, self._family = fd, {wrapper_pid, job_pid, os.getpid()}
         self._holders = {pid for pid in linux.ancestors(wrapper_pid) if _positions(pid, _path_of(fd))}
-        self._harmless: set[int] = set()
 
     def share_the_jobs_position(self) -> bool:
         """Whether a script that started us has handed the open file to another child, whose writes look the same."""
-        if not self._holders:
-            return False
-        pids, path = linux.all_pids(), _path_of(self._fd)
-        suspects = {pid for pid in pids - self._harmless - self._holders if self._is_sibling(pid)}
-        # A child that has only just been forked may not have its output in place yet, so suspects are asked again.
-        self._harmless = pids - suspects
-        return any(_positions(pid, path, (STDOUT, STDERR)) for pid in suspects)
+        parents, seen = list(self._holders - {1}), {*self._holders, *self._family}
+        for parent in parents:
+            for pid in linux.children(parent) - seen:
+                if _positions(pid, _path_of(self._fd), (STDOUT, STDERR)):
+                    return True
+                seen.add(pid)
+                parents.append(pid)
+        return False
 
     def furthest_write_of_the_job(self) -> int | None:
         """For a job that has opened the file again, as /dev/stdout or by name. None if a stranger has it open too."""
@@ -48,10 +49,6 @@ class LateWriters:
                     return None
                 furthest = max(furthest, *positions)
         return furthest
-
-    def _is_sibling(self, pid: int) -> bool:
-        line = {pid, *linux.ancestors(pid)}
-        return line.isdisjoint(self._family) and not line.isdisjoint(self._holders - {1})
 
 
 def _path_of(fd: int) -> str:

@@ -179,8 +179,7 @@ class Wrapper:
     def _end_of_job(self, returncode: int, cpu_seconds: float) -> None:
         self._forwarder.close()
         state = self._state
-        with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
-            state.has_orphans = any(int(pid) != self._copier for pid in file.read().split())
+        state.has_orphans = bool(linux.children(os.getpid()) - {self._copier})
         state.returncode, state.cpu_seconds, state.job_has_ended = returncode, cpu_seconds, True
         if self._link is not None:
             linux.send(self._link)

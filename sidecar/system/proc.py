@@ -116,6 +116,12 @@ def stat_of(pid: int, thread: int | None = None) -> Stat | None:
     )
 
 
+def parent_of(pid: int) -> int:
+    """Raises psutil.Error if the process is gone."""
+    found = stat_of(pid)
+    return found.parent if found else psutil.Process(pid).ppid()
+
+
 def ancestors_of(pid: int) -> list[int]:
     found: list[int] = []
     while (process := stat_of(pid)) and process.parent and process.parent not in found:

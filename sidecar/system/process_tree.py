@@ -104,26 +104,26 @@ class JobTree:
 
     def _admit(self, newcomers: set[int], ended: set[int]) -> None:
         """Takes in the members' descendants, and orphans in a session that a member leads or led until just now."""
-        dependants: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+        dependants: defaultdict[int, list[int]] = defaultdict(list)
         ours = {os.getpid()}  # under `attach`, the job may be what started us
         for pid in sorted(newcomers - ours):
             self._past_members.pop(pid, None)
             with contextlib.suppress(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                parent, session = process.ppid(), os.getsid(pid)
+                parent, session = proc.parent_of(pid), os.getsid(pid)
                 if parent in ours:
                     ours.add(pid)
                     continue
-                dependants[parent].append(process)
+                dependants[parent].append(pid)
                 if parent not in newcomers and session != os.getsid(0):
-                    dependants[session].append(process)
+                    dependants[session].append(pid)
         heads = [*self._members, *ended]
         for head in heads:
-            for process in dependants.pop(head, ()):
-                if process.pid not in self._members:
-                    self._members[process.pid] = process
-                    self._remember(process.pid)
-                    heads.append(process.pid)
+            for pid in dependants.pop(head, ()):
+                if pid not in self._members:
+                    self._remember(pid)
+                    heads.append(pid)
+                    with contextlib.suppress(psutil.Error, OSError):
+                        self._members[pid] = psutil.Process(pid)
 
     def _remember(self, pid: int) -> None:
         self._past_members[pid] = None
