@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -89,7 +90,8 @@ class Server(Output):
             self._host, port = split_address(listen)
             self._ports = range(port, port + 1)
         self._expose_status, self._history = expose_status, history
-        self._snapshot, self._newer_snapshot, self._final = first, newer_snapshot, False
+        self._snapshot = self._asked_for = first
+        self._newer_snapshot, self._final = newer_snapshot, False
         self._published_at = time.monotonic()
         self._problem: str | None = None
         self._on_loopback = False
@@ -126,7 +128,9 @@ class Server(Output):
     def answer(self, request: "_Request") -> None:
         path = request.path.partition("?")[0]
         final = self._final
-        snapshot = self._newer_snapshot() or self._snapshot
+        self._asked_for = self._newer_snapshot() or self._asked_for
+        # Never one older than the last: Prometheus would take a counter that goes back for a restart.
+        snapshot = max(self._snapshot, self._asked_for, key=attrgetter("now"))
         if path == "/metrics":
             request.reply(HTTPStatus.OK, CONTENT_TYPE, exposition(snapshot))
             self.scrapers.served(request.client_address[0], request.headers, time.monotonic(), final=final)

@@ -142,6 +142,8 @@ def test_a_file_system_that_hangs_does_not_hide_memory(lab, monkeypatch):
         assert "disk_unresponsive" in [spot.code for spot in run.report.blind_spots]
     finally:
         release.set()
+    until(lambda: len(run.poll()) > 1)
+    assert "disk_unresponsive" not in [spot.code for spot in run.report.blind_spots]
 
 
 def test_with_no_process_the_host_is_watched_until_one_is_named(lab, limit):

@@ -1,10 +1,12 @@
+import itertools
 import os
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 
-from sidecar.system import proc
-from sidecar.system.process_tree import JobTree
+from sidecar.system import proc, process_tree
+from sidecar.system.process_tree import JobTree, ProcessList
 from tests.live import python, until
 
 
@@ -68,7 +70,7 @@ def test_a_reused_pid_is_no_member(lab, monkeypatch):
 
 def test_we_and_our_children_are_no_members_even_if_the_job_started_us(lab):
     watcher = python(
-        "import os, subprocess\nfrom sidecar.system.process_tree import JobTree\n"
+        "import os, subprocess\nfrom sidecar.system.process_tree import JobTree, ProcessList\n"
         "child = subprocess.Popen(['sleep', '100'], stdout=subprocess.DEVNULL)\n"
         "print(*(p.pid for p in JobTree(os.getppid()).members(fresh=True)))"
     )
@@ -81,3 +83,21 @@ def test_a_sweep_reads_only_processes_that_are_new(lab, monkeypatch):
     monkeypatch.setattr(os, "getsid", lambda pid: read.append(pid) or 0)
     tree.sweep()
     assert os.getppid() not in read
+
+
+def test_the_machine_is_listed_again_only_when_its_processes_may_have_changed(monkeypatch):
+    now, counters, listings = [0.0], [(300, 4000)], itertools.count(1)
+    monkeypatch.setattr(process_tree, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(proc, "task_counters", lambda: counters[0])
+    monkeypatch.setattr(proc, "list_processes", lambda: next(listings))
+    machine = ProcessList()
+
+    def after(seconds, *, fresh=False):
+        now[0] += seconds
+        return machine.get(fresh=fresh)
+
+    assert (after(0), after(2), after(0, fresh=True)) == (1, 1, 2)
+    counters[0] = 299, 4000
+    assert (after(0.1), after(1), after(1), after(process_tree.UNCHANGED_LIST_SECONDS)) == (2, 3, 3, 4)
+    counters[0] = None
+    assert (after(1), after(1)) == (5, 6)
