@@ -99,7 +99,9 @@ class ZeroLossDetector(Detector):
         known = self.store.get(KEY)
         is_later = zeros.count > 0 or (not step.late and known is not None and known.rank == step.origin.rank)
         if known and is_later and step.position >= (known.steps_trained or 0):
-            if any(value != 0 and math.isfinite(value) for value in (*step.losses.values(), self._grad_norm or 0)):
+            values = [abs(value) for value in (*step.losses.values(), self._grad_norm or 0) if math.isfinite(value)]
+            was_rounding = not known.failing and max(values, default=0) < FADED
+            if any(values) and not was_rounding:
                 self.store.retire(KEY)
             elif not known.failing:
                 self.store.withdraw(KEY)

@@ -20,6 +20,8 @@ STEPS_AS_PROOF = 3
 LEAST_FALL = 0.3
 """A loss that had fallen by this share of its first value, and is back near that value, has started again."""
 BACK_NEAR_START = 0.6
+LINES_FURTHER, LINES_AS_PROOF = 20, 500
+"""A launch that shows no step is one once it has printed this much more than the one that crashed, or this much."""
 
 Start = Literal["launch", "trial", "loop"]
 """A new process; a trial or fold that the log announces; or a curve that starts again within one process."""
@@ -84,6 +86,10 @@ class AttemptTracker:
         """How a next attempt would start: an error since the last step has ended the process, or only a function."""
         self._alive_after_error = False
         self._steps_since_error = 0
+        self._last_error: Finding | None = None
+        self._launch_line = 0
+        self._proving_line: int | None = None
+        """The line by which the announced launch, if it prints no error, has got further than the one before."""
         self._files: FIFOCache[str, tuple[AttemptState, int]] = FIFOCache(MAX_ORIGINS)
         self._closed = False
 
@@ -163,7 +169,11 @@ class AttemptTracker:
         is_traceback = finding.traceback_origin in ("top", "inside")
         # A slow rank may still be starting when it loses the one that crashed.
         is_own_crash = is_traceback and finding.role is Role.CAUSE and finding.kind is not Kind.COLLECTIVE_FAILURE
-        if self._announced and (self._announced[1] or (is_own_crash and self._announced[0] == "launch")):
+        stopped_again = finding.kind is Kind.TERMINATED and self._last_error and self._last_error.rule == finding.rule
+        self._last_error, self._proving_line = finding, None
+        if self._announced and (
+            self._announced[1] or ((is_own_crash or stopped_again) and self._announced[0] == "launch")
+        ):
             self._begin(*self._announced)
         elif finding.kind is Kind.TERMINATED and self._after_error == "launch" and self._alive_after_error:
             self._begin("launch")  # what was stopped had started after the last process ended
@@ -180,6 +190,10 @@ class AttemptTracker:
                 pass
             case "launch" if self._after_error == "launch":
                 self._announced = "launch", None
+                lines_needed = min(milestone.line - self._launch_line + LINES_FURTHER, LINES_AS_PROOF)
+                self._launch_line, self._proving_line = milestone.line, milestone.line + lines_needed
+            case "paused" if self._announced == ("launch", None) and milestone.line > (self._proving_line or math.inf):
+                self._begin("launch")
             case "launch_ended":
                 if self._announced == ("launch", None):
                     self._begin("launch")
@@ -236,7 +250,7 @@ class AttemptTracker:
     def _begin(self, start: Start, name: str | None = None, *, is_guess: bool = False) -> None:
         if self._closed:
             return
-        self._announced, self._after_error = None, None
+        self._announced, self._after_error, self._proving_line = None, None, None
         if not (self.current.is_empty and self.current.name is None):
             self.current = AttemptState(max(self.all) + 1, start)
             self.all[self.current.number], self.current.is_guess = self.current, is_guess

@@ -1,46 +1,58 @@
-"""Finds where a saved log starts again after a crash: a launch that is appended repeats the log's first line."""
+"""Finds where a saved log starts again after a crash: a launch that is appended repeats the log's first lines."""
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 from sidecar.observations import Observation
 from sidecar.observations.errors import Finding, Milestone
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.lines.ranks import rank_of
 
+OPENING_LINES = 5
 MIN_OPENING_CHARS = 20
 
-_FIRST_LINE = re.compile(rb"[^\n]*\S[^\n]*")
+_LINE = re.compile(rb"(?m)^[^\S\n]*+\S[^\n]*")
 _WITHOUT_DIGITS = re.compile(r"\D+")
-_NO_OPENING = re.compile(r"Traceback|Error|(?i:loss|step|epoch|iter)")
+_NO_OPENING = re.compile(r"^\s|Traceback|(?i:error|loss|step|epoch|iter)")
 """Such a line recurs within one launch too."""
 
 
 class RelaunchReader:
     def __init__(self) -> None:
-        self._opening: bytes | None = None
-        """The longest part of the first line that has no digits, and so no time. Empty if it is of no use."""
+        self._openings: set[bytes] = set()
+        """Of each of the first lines, the longest part that has no digits, and so no time."""
+        self._lines_to_learn = OPENING_LINES
         self._crashed = False
 
     def read(self, block: Block, findings: Sequence[tuple[int, Observation]]) -> list[tuple[int, Observation]]:
-        if self._opening is None and (first := _FIRST_LINE.search(block.data)):
-            self._opening = _opening_of(first[0].decode())
-        if not self._opening:
+        crashes = [at for at, found in findings if isinstance(found, Finding) and _ends_a_process(found)]
+        if self._lines_to_learn:
+            self._learn_openings(block, crashes)
+        if not self._openings:
             return []
-        crashes = [at for at, found in findings if isinstance(found, Finding) and found.traceback_origin == "top"]
         starts = [0, *crashes] if self._crashed else crashes
         launches: list[tuple[int, Observation]] = []
         for start, end in zip(starts, [*starts[1:], len(block.data)], strict=False):
-            found = block.data.find(self._opening, start, end)
-            self._crashed = found < 0
-            if found >= 0:
-                at = block.line_span(found)[0]
+            places = [at for opening in self._openings if (at := block.data.find(opening, start, end)) >= 0]
+            self._crashed = not places
+            if places:
+                at = block.line_span(min(places))[0]
                 launches.append((at, Milestone(source=block.source, line=block.line_number(at), means="launch")))
         return launches
 
+    def _learn_openings(self, block: Block, crashes: Sequence[int]) -> None:
+        lines = list(islice(_LINE.finditer(block.data, 0, min(crashes, default=len(block.data))), self._lines_to_learn))
+        self._openings.update(filter(None, (_opening_of(line[0].decode(errors="replace")) for line in lines)))
+        self._lines_to_learn = 0 if crashes else self._lines_to_learn - len(lines)
+
+
+def _ends_a_process(finding: Finding) -> bool:
+    return finding.traceback_origin == "top" or finding.fatality == "fatal"
+
 
 def _opening_of(line: str) -> bytes:
-    """Each rank prints its own first line, and may do so after another has crashed."""
+    """Each rank prints its own first lines, and may do so after another has crashed."""
     longest = max(_WITHOUT_DIGITS.findall(line), key=len, default="").strip()
     usable = len(longest) >= MIN_OPENING_CHARS and rank_of(line) is None and not _NO_OPENING.search(line)
     return longest.encode() if usable and any(map(str.isalpha, longest)) else b""

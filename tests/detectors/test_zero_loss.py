@@ -43,6 +43,11 @@ def test_a_loss_that_fades_to_zero_has_converged():
     assert not scan(curve_log(lambda step, _: {"loss": 0.9**step, "norm": 0.9**step}, last=300)).incidents
 
 
+def test_zeros_that_end_in_a_tiny_loss_were_only_rounding():
+    losses = [0.09, 0.05, *[0] * 30, 0.001, 0, 0]
+    assert not scan("".join(f"step {step} loss {loss:.3f}\n" for step, loss in enumerate(losses, 1))).incidents
+
+
 def test_a_zero_loss_with_a_gradient_is_learning():
     assert not scan(curve_log(after(100, loss=0), last=300)).incidents
 

@@ -179,6 +179,26 @@ def test_a_launch_that_is_appended_after_a_crash_is_known_by_the_logs_first_line
     assert statuses(scan(*(log[at : at + size] for at in range(0, len(log), size)))) == expected
 
 
+OPENING = "$ ./go\nLoading the settings from the usual folder\n"
+SIGTERM = "FatalError: `Termination signal` is detected by the operating system.\n"
+
+
+@pytest.mark.parametrize(("lines", "expected"), [(10, ["failed"]), (40, ["failed", "healthy"])])
+def test_a_launch_that_shows_no_step_counts_once_it_has_got_further_than_the_one_that_crashed(lines, expected):
+    assert statuses(scan(OPENING + MISSING + OPENING + "A document was scored.\n" * lines)) == expected
+
+
+def test_a_launcher_that_reports_the_crash_after_much_output_shows_that_nothing_began():
+    log = OPENING + MISSING + OPENING + "A document was scored.\n" * 40 + "ERROR: Job failed with exit code 1\n"
+    assert scan(log).root_cause.kind is Kind.EXCEPTION
+
+
+def test_one_launch_is_not_stopped_twice_with_its_opening_in_between():
+    first = OPENING + MISSING + OPENING + SIGTERM
+    assert scan(first).root_cause.kind is Kind.EXCEPTION
+    assert scan(first + OPENING + SIGTERM).root_cause.kind is Kind.TERMINATED
+
+
 @pytest.mark.parametrize("error", [MISSING, MISSING.replace("<module>", "fit"), "RuntimeError: CUDA out of memory.\n"])
 def test_a_job_that_catches_its_error_and_starts_again_is_never_failing(error):
     job = Replay()

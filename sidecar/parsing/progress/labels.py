@@ -27,6 +27,10 @@ _SEPARATOR = re.compile(
 _PHRASE = re.compile(r"[\w/.@'-]*\w(?: [\w/.@'-]*\w){0,3}")
 
 _NOTE = re.compile(r"(?<=[A-Za-z]) ?[(\[][\w /.-]{1,24}[)\]]$")
+_LOSS_OF_A_SPLIT = re.compile(
+    r"(?i)\b(?P<name>loss|cost|cross.entropy) (?:on|for|in|of|over) (?:the )?"
+    r"(?P<split>[a-z]+)(?: (?:data ?set|data|set))?$"
+)
 _MODE_WORD = re.compile(
     r"(?<![\w./-])(?:Saving dict|[A-Za-z]{3,10}(?![\w/-]|\.\w| - INFO))|验证|测试|评估|训练"
     r'|(?<=: ")[a-z]{3,5}(?=_(?:iter|epoch)")'
@@ -59,6 +63,8 @@ def read_label(text: str, may_be_heading: bool = False) -> Label:
     end = len(text) - _length(_SEPARATOR, text[::-1])
     if text.count("|") == 2 and text.lstrip().startswith("|") and text.rstrip().endswith("|"):
         end = len(text.rstrip("| "))  # a row of a name-and-value table
+    if label := _loss_of_a_split(text, end):
+        return label
     note = _NOTE.search(text, max(0, end - 28), end)
     head = text[: note.start() if note else end]
     start = len(head) - _length(_PHRASE, head[::-1])
@@ -76,6 +82,17 @@ def read_label(text: str, may_be_heading: bool = False) -> Label:
     elif training is None and meaning and meaning.validation and len(words) > 1:
         training = False
     return Label(meaning, name, text[name[0] : end].lower(), training)
+
+
+def _loss_of_a_split(text: str, end: int) -> Label | None:
+    """`Loss on the training set`, `loss for validation`."""
+    found = _LOSS_OF_A_SPLIT.search(text, 0, end)
+    split = found["split"].lower() if found else ""
+    if not found or (split not in TRAINING_WORDS and split not in VALIDATION_WORDS):
+        return None
+    if meaning_of(" ".join([*text[: found.start()].split()[-1:], found["name"]])) is None:  # the best loss
+        return None
+    return Label(meaning_of(f"{split} {found['name']}"), found.span("name"), found[0].lower(), split in TRAINING_WORDS)
 
 
 def _is_filler(word: str) -> bool:

@@ -35,6 +35,19 @@ class TestWhole:
         (reading,) = read("iter 5 | learning rate: 1.0E-04 | lm loss: 2.5 | loss scale: 4096.0 | grad norm: 1.25 |\n")
         assert (reading.learning_rate, reading.grad_norm, reading.losses) == (1e-4, 1.25, {"lm loss": 2.5})
 
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "Epoch 3 trained with loss: 0.5\nEpoch 3 evaluated with loss: 0.7\n",
+            "Epoch 3 Loss on the training set: 0.5\nEpoch 3 Loss on validation data: 0.7\n",
+            "Epoch 3 loss on train: 0.5, loss on test: 0.7, best loss on train: 0.1\n",
+            "Epoch 3 | train_loss/val_loss: 0.5/0.7\n",
+            "Epoch 3: train loss and acc: 0.5 0.7\n",
+        ],
+    )
+    def test_the_training_loss_is_told_from_the_figure_beside_it(self, text):
+        assert [loss for found in read(text) if found.training for loss in found.losses.values()] == [0.5]
+
     def test_the_number_of_epochs_is_remembered_until_an_epoch_exceeds_it(self):
         found = read("Epoch 3/10\nstep 5 loss 0.5\nEpoch 4 step 1 loss 0.4\nEpoch 11 step 1 loss 0.3\n")
         assert [reading.total_epochs for reading in found] == [10, 10, 10, None]
