@@ -192,8 +192,11 @@ class AttemptTracker:
                 self._announced = "launch", None
                 lines_needed = min(milestone.line - self._launch_line + LINES_FURTHER, LINES_AS_PROOF)
                 self._launch_line, self._proving_line = milestone.line, milestone.line + lines_needed
-            case "paused" if self._announced == ("launch", None) and milestone.line > (self._proving_line or math.inf):
-                self._begin("launch")
+            case "paused" if milestone.line > (self._proving_line or math.inf):
+                if self._announced == ("launch", None):
+                    self._begin("launch")
+                elif current.start == "launch":
+                    current.is_guess = False
             case "launch_ended":
                 if self._announced == ("launch", None):
                     self._begin("launch")
@@ -250,7 +253,7 @@ class AttemptTracker:
     def _begin(self, start: Start, name: str | None = None, *, is_guess: bool = False) -> None:
         if self._closed:
             return
-        self._announced, self._after_error, self._proving_line = None, None, None
+        self._announced, self._after_error = None, None
         if not (self.current.is_empty and self.current.name is None):
             self.current = AttemptState(max(self.all) + 1, start)
             self.all[self.current.number], self.current.is_guess = self.current, is_guess

@@ -59,7 +59,8 @@ def word_set(text: str) -> frozenset[str]:
 
 VALIDATION_WORDS = word_set(
     "val valid validation validate validating eval evaluation evaluate evaluating test testing dev cv holdout"
-    " evaluated validated tested vali vld va tst te devel valset validset testset heldout oof valloss validloss testloss evalloss vloss tel"
+    " evaluated validated tested"
+    " vali vld va tst te devel valset validset testset heldout oof valloss validloss testloss evalloss vloss tel"
     " validacion validacao validazione validierung evaluacion prueba teste валидация валидации тест"
     " 验证 驗證 検証 검증 测试 測試 テスト 테스트 评估"
 )

@@ -188,6 +188,11 @@ def test_a_launch_that_shows_no_step_counts_once_it_has_got_further_than_the_one
     assert statuses(scan(OPENING + MISSING + OPENING + "A document was scored.\n" * lines)) == expected
 
 
+def test_a_setting_that_looks_like_a_step_does_not_keep_such_a_launch_from_counting():
+    log = OPENING + "epoch: 2\n" + MISSING + OPENING + "epoch: 5\n" + "A document was scored.\n" * 40
+    assert statuses(scan(log)) == ["failed", "healthy"]
+
+
 def test_a_launcher_that_reports_the_crash_after_much_output_shows_that_nothing_began():
     log = OPENING + MISSING + OPENING + "A document was scored.\n" * 40 + "ERROR: Job failed with exit code 1\n"
     assert scan(log).root_cause.kind is Kind.EXCEPTION

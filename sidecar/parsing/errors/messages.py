@@ -192,6 +192,9 @@ class MessageReader:
             )
             if by_stack.benign:
                 yield from self._ignored(line, by_stack.benign)
+                if traceback.finding and _is_plain(traceback.finding):  # the chain so far only led to this
+                    yield replace(traceback.finding, fatality="handled", quiet=True, supersedes=True)
+                    traceback.finding = None
                 return
             traceback.handled |= by_stack.handled and traceback.origin != "top"
             if by_stack.finding and (not finding or _is_plain(finding) or by_stack.finding.specificity != VAGUE):
