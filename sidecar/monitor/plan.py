@@ -66,7 +66,8 @@ def _job_folder(plan: Plan) -> JobFolderPlan | None:
     if settings.job_dir == "off" or not (settings.job_dir or tasks):
         return None
     job_id = plan.name if labels["job_id"] == plan.run_id else labels["job_id"]
-    identity = [plan.name, labels["user"], labels.get("namespace", ""), *(tasks.launch if tasks else ())]
+    identity = [plan.name, *(labels.get(key, "") for key in ("user", "namespace", "attempt"))]
+    identity += tasks.launch if tasks else ()
     return JobFolderPlan(
         job_dir=settings.job_dir or os.path.abspath(settings.state_folder / "jobs"),
         name=job_folder_name(job_id, identity),

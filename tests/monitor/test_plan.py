@@ -42,3 +42,20 @@ def test_the_jobs_id_and_user_are_the_schedulers_unless_labelled(monkeypatch, va
 def test_a_run_with_no_name_and_no_scheduler_is_a_job_of_its_own():
     plan = make_plan(Settings(), ["python", "train.py"], Style())
     assert plan.labels["job_id"] == plan.run_id
+
+
+def folder_of(monkeypatch, variables, **settings):
+    with monkeypatch.context() as patch:
+        for variable in variables.split():
+            patch.setenv(*variable.split("="))
+        return make_plan(Settings(**settings), ["train.py"], Style()).job_folder
+
+
+def test_only_the_tasks_of_one_launch_of_one_users_job_meet(monkeypatch):
+    job = "SLURM_JOB_ID=7 SLURM_JOB_USER=ada SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2"
+    others = ["SLURM_JOB_ID=8", "SLURM_JOB_USER=bob", "SLURM_STEP_ID=1", "SLURM_RESTART_COUNT=1"]
+    assert folder_of(monkeypatch, f"{job} SLURM_PROCID=1") == folder_of(monkeypatch, job)
+    assert len({folder_of(monkeypatch, f"{job} {other}").name for other in ["", *others]}) == 5
+    assert folder_of(monkeypatch, job, job_dir="off") is None
+    assert folder_of(monkeypatch, f"{job} SLURM_STEP_NUM_TASKS=1") is None
+    assert folder_of(monkeypatch, "", job_dir="/shared") == folder_of(monkeypatch, "", job_dir="/shared")
