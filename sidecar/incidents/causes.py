@@ -188,6 +188,8 @@ def _explains(error: EarlierError, later: Finding) -> bool:
             return True
         if error.kind is Kind.TERMINATED and kind in (Kind.DATALOADER_FAILURE, Kind.COLLECTIVE_FAILURE):
             return True
+        if error.kind is Kind.TERMINATED and kind is Kind.EXCEPTION and later.traceback_origin == "other_thread":
+            return True
         return later.role is Role.CONSEQUENCE and kind in _AFTERMATH
     if error.kind is Kind.TERMINATED:
         return may_follow_a_stop(later)

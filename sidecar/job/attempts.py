@@ -20,7 +20,7 @@ STEPS_AS_PROOF = 3
 LEAST_FALL = 0.3
 """A loss that had fallen by this share of its first value, and is back near that value, has started again."""
 BACK_NEAR_START = 0.6
-LINES_FURTHER, LINES_AS_PROOF = 20, 500
+LINES_FURTHER, LINES_AS_PROOF = 20, 200
 """A launch that shows no step is one once it has printed this much more than the one that crashed, or this much."""
 
 Start = Literal["launch", "trial", "loop"]
@@ -49,6 +49,8 @@ class AttemptState:
         self.step_of_last_loss: int | None = None
         self.advances = 0
         self.has_errors = False
+        self.has_exit = False
+        """The log has reported the end of one of its processes."""
         self.is_guess = False
         """Only a line that looks like a start began it, as the first of an evaluation may."""
         self.ended_at: datetime | None = None
@@ -167,21 +169,26 @@ class AttemptTracker:
         if finding.fatality == "handled" or finding.exit_code == 0:
             return
         is_traceback = finding.traceback_origin in ("top", "inside")
-        # A slow rank may still be starting when it loses the one that crashed.
-        is_own_crash = is_traceback and finding.role is Role.CAUSE and finding.kind is not Kind.COLLECTIVE_FAILURE
-        stopped_again = finding.kind is Kind.TERMINATED and self._last_error and self._last_error.rule == finding.rule
+        is_of_announced = self._announced == ("launch", None) and self._is_new_failure(finding)
         self._last_error, self._proving_line = finding, None
-        if self._announced and (
-            self._announced[1] or ((is_own_crash or stopped_again) and self._announced[0] == "launch")
-        ):
+        if self._announced and (self._announced[1] or is_of_announced):
             self._begin(*self._announced)
         elif finding.kind is Kind.TERMINATED and self._after_error == "launch" and self._alive_after_error:
             self._begin("launch")  # what was stopped had started after the last process ended
         self.current.has_errors, self._steps_since_error = True, 0
+        self.current.has_exit |= bool(finding.exit_code)
         if finding.traceback_origin == "top" or finding.exit_code or finding.fatality == "fatal":
             self._after_error, self._alive_after_error = "launch", False
         elif (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
             self._after_error = "loop"
+
+    def _is_new_failure(self, finding: Finding) -> bool:
+        """False for what the launch that crashed may yet print: a slow rank starts, and loses the one that crashed."""
+        if finding.kind is Kind.TERMINATED and self._last_error and self._last_error.rule == finding.rule:
+            return True
+        if finding.traceback_origin not in ("top", "inside") or finding.kind is Kind.COLLECTIVE_FAILURE:
+            return False
+        return finding.role is Role.CAUSE or (finding.role is Role.CONSEQUENCE and self.current.has_exit)
 
     def note_milestone(self, milestone: Milestone) -> None:
         name, current = milestone.name, self.current

@@ -14,7 +14,7 @@ MIN_OPENING_CHARS = 20
 
 _LINE = re.compile(rb"(?m)^[^\S\n]*+\S[^\n]*")
 _WITHOUT_DIGITS = re.compile(r"\D+")
-_NO_OPENING = re.compile(r"^\s|Traceback|(?i:error|loss|step|epoch|iter)")
+_NO_OPENING = re.compile(r"Traceback|(?i:error|loss|step|epoch|iter)")
 """Such a line recurs within one launch too."""
 
 
@@ -42,13 +42,15 @@ class RelaunchReader:
         return launches
 
     def _learn_openings(self, block: Block, crashes: Sequence[int]) -> None:
-        lines = list(islice(_LINE.finditer(block.data, 0, min(crashes, default=len(block.data))), self._lines_to_learn))
+        traceback = block.data.find(b"Traceback (")
+        ends = [*crashes, traceback] if traceback >= 0 else crashes
+        lines = list(islice(_LINE.finditer(block.data, 0, min(ends, default=len(block.data))), self._lines_to_learn))
         self._openings.update(filter(None, (_opening_of(line[0].decode(errors="replace")) for line in lines)))
-        self._lines_to_learn = 0 if crashes else self._lines_to_learn - len(lines)
+        self._lines_to_learn = 0 if ends else self._lines_to_learn - len(lines)
 
 
 def _ends_a_process(finding: Finding) -> bool:
-    return finding.traceback_origin == "top" or finding.fatality == "fatal"
+    return finding.traceback_origin == "top" or finding.fatality == "fatal" or bool(finding.exit_code)
 
 
 def _opening_of(line: str) -> bytes:

@@ -11,7 +11,7 @@ from sidecar.observations.checkpoints import CheckpointSeen
 from sidecar.observations.hardware import OomKills
 from sidecar.observations.processes import ProcessSample, ProcessSweep, ProgramExit
 from tests.live import kernel_keeps_exit_statuses, stepping, until
-from tests.replay import Replay
+from tests.replay import Replay, scan
 
 UNCAUGHT = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\nValueError: shapes differ'
 INSIDE = UNCAUGHT.replace("<module>", "main")
@@ -168,3 +168,21 @@ def test_a_childs_kill_is_not_for_memory_if_this_kernel_would_know_and_counted_n
     job.observe(*seen[1:])
     cause = job.exit(1).root_cause
     assert (cause.kind, "not by the kernel" in cause.summary) == (kind, kind is Kind.EXIT_ERROR)
+
+
+CANCELLED = "slurmstepd: error: *** JOB 7 ON n4 CANCELLED AT 2026-01-05T10:00:00 ***\n"
+BAR = "Epoch 1: 5%|#   | {step}/90000 [00:10<00:15, 50.00it/s, loss={loss}]\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "later", "failed"),
+    [("step {step} loss {loss}\n", 5, True), ("step {step} loss {loss}\n", 300, False), (BAR, 300, True)],
+)
+def test_a_cancelled_job_may_train_on_until_the_scheduler_kills_it(line, later, failed):
+    lines = [line.format(step=10 * n, loss=round(2 / n, 4)) for n in range(1, 21 + later)]
+    assert (scan("".join([*lines[:20], CANCELLED, *lines[20:]])).status == "failed") == failed
+
+
+def test_a_thread_that_raises_after_a_sigterm_is_not_the_cause():
+    thread = "Exception in thread Router:\n" + UNCAUGHT.replace("<module>", "_bootstrap_inner")
+    assert scan(f"*** SIGTERM received at time=1730786705 on cpu 24 ***\n{thread}\n").root_cause.kind is Kind.TERMINATED

@@ -198,6 +198,18 @@ def test_a_launcher_that_reports_the_crash_after_much_output_shows_that_nothing_
     assert scan(log).root_cause.kind is Kind.EXCEPTION
 
 
+def test_a_launch_is_known_by_indented_settings_and_after_a_crash_under_a_debugger():
+    opening = '{\n  "training_file": "data/all.txt",\n'
+    crash = MISSING.replace('"train.py", line 9, in <module>', '"/ide/pydev/pydevd.py", line 14, in _exec')
+    assert statuses(scan(opening + crash + opening + CRASH.format("KeyError: 3"))) == ["failed", "failed"]
+
+
+def test_a_lost_worker_belongs_to_the_next_launch_once_the_shell_has_reported_the_end_of_the_last():
+    lost = CRASH.format("ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.")
+    report = scan(OPENING + "Segmentation fault (core dumped)\n" + OPENING + lost)
+    assert (report.root_cause.kind, report.root_cause.attempt) == (Kind.EXCEPTION, 2)
+
+
 def test_one_launch_is_not_stopped_twice_with_its_opening_in_between():
     first = OPENING + MISSING + OPENING + SIGTERM
     assert scan(first).root_cause.kind is Kind.EXCEPTION

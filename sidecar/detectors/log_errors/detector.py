@@ -182,7 +182,9 @@ class LogErrorDetector(Detector):
     def _take_progress(self, step: Step, gained: int) -> None:
         self._judge_held()
         for error in list(self._pending.values()):
-            if self._came_after(step, error) and error.survived_with(step, gained):
+            if not self._came_after(step, error) or (not self.job.live and error.is_in_grace_period(step, gained)):
+                continue
+            if error.survived_with(step, gained):
                 self._resolve(error, "The job went on training after it.")
 
     def _take_milestone(self, milestone: Milestone) -> None:

@@ -20,6 +20,8 @@ CARRIED_ON_LINES = 500
 STUCK_REPEATS = 20
 LATE_STEPS = 2
 """After a real failure, other ranks may still print this many."""
+GRACE_LINES, GRACE_SECONDS = 100, 120
+"""A scheduler waits before it kills a job that it has stopped, and the job may print progress all that time."""
 
 _SKIPPABLE = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_OOM})
 _OUT_OF_STEP = frozenset({Kind.COLLECTIVE_FAILURE, Kind.EXCEPTION})
@@ -64,6 +66,7 @@ class LoggedError:
         self.steps_since = 0
         self._repeats_since_progress = 0
         self._bar_may_redraw = True
+        self._grace_used = 0.0
         self._rank = first.rank
         self._with_own_frame: Finding | None = None
         """The first message whose traceback reaches the user's code. The main message may have no traceback."""
@@ -142,7 +145,7 @@ class LoggedError:
         if finding.rank is not None and self._takes_rank_from(finding):
             self._rank = finding.rank
         self.latest, self.seen_at = finding, now
-        self.steps_since, self._bar_may_redraw = 0, True
+        self.steps_since, self._bar_may_redraw, self._grace_used = 0, True, 0.0
         self._repeats_since_progress += finding.count
         self.lasting |= finding.lasting
         self.only_sigkill &= finding.only_sigkill
@@ -204,6 +207,16 @@ class LoggedError:
         if self.latest.traceback_origin:
             return self.steps_since > (0 if self.step is None else 1)  # the step under way may still be printed
         return True
+
+    def is_in_grace_period(self, step: Step, gained: int) -> bool:
+        """Takes a step of a saved log, which has no clock, and says whether a stopped job could still print it."""
+        if not (self.kind is Kind.TERMINATED and self.main.fatality == "fatal"):
+            return False
+        if rate := step.bar_rate:
+            self._grace_used += gained / rate / GRACE_SECONDS
+        else:
+            self._grace_used += step.count_since(step.position - gained) / GRACE_LINES
+        return self._grace_used <= 1
 
     def outcome_shown_by(self, milestone: Milestone, last_error_line: int) -> str | None:
         """Why the milestone shows that the job got past this error, if it does."""

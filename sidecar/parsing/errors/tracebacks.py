@@ -113,7 +113,8 @@ class Traceback:
     def origin(self) -> TracebackOrigin:
         if self._other_thread or self._starts_in(*_THREAD_STARTS):
             return "other_thread"
-        return "top" if self._starts_in("<module>", "_run_module_as_main") else "inside"
+        in_debugger = bool(self.frames) and "pydevd.py" in self.frames[0].place  # which prints what ended the program
+        return "top" if in_debugger or self._starts_in("<module>", "_run_module_as_main") else "inside"
 
     @property
     def stack(self) -> tuple[str, ...]:

@@ -56,9 +56,9 @@ def is_prose(text: str, words: str, field: Field) -> bool:
     return len(_WORD_BEFORE_WORD.findall(words)) > _MAX_WORDS_AROUND_A_LONE_VALUE
 
 
-def is_sentence(words: str) -> bool:
-    """`Step 2: Add up the bags`, as a language model writes it."""
-    return _SENTENCE_AFTER_A_COUNT.search(words) is not None
+def is_sentence(words: str, counter: Field) -> bool:
+    """`Step 2: Add up the bags`, as a language model writes it, and `working on iteration 30`."""
+    return bool(_SENTENCE_AFTER_A_COUNT.search(words) or _MENTION.search(counter.label))
 
 
 def trust_in_counters(counters: list[Field], *, measured: bool) -> Trust | None:

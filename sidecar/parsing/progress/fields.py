@@ -186,6 +186,8 @@ def _fits(meaning: NameMeaning, text: str, field: Field) -> bool:
         return not (is_time or is_old_best or text.startswith("%", field.end))
     if value[0] != "0" or _DURATION_OR_SHARE.match(text, field.end):
         return False
+    if (unit := _SECONDS.match(text, field.end)) and not text[unit.end() : unit.end() + 2].strip(" .").isalnum():
+        return False  # `Time for one epoch: 129.5 secs`, but not `epoch 3 secs 129.5` or `epoch 3 min loss`
     is_whole = "." not in value.rstrip(".") or "e+" in value or _THOUSANDS.match(text, field.end) is not None
     return is_whole or meaning.preference == 0
 

@@ -238,5 +238,5 @@ def _only_counters(
         trust=trust,
         wording=f"{first.key} {training}",
         lone_step=lone_step,
-        is_prose=is_lone_step and not measured and context.is_sentence(words),
+        is_prose=is_lone_step and not measured and context.is_sentence(words, first),
     )

@@ -48,6 +48,14 @@ class TestWhole:
     def test_the_training_loss_is_told_from_the_figure_beside_it(self, text):
         assert [loss for found in read(text) if found.training for loss in found.losses.values()] == [0.5]
 
+    @pytest.mark.parametrize(
+        "after",
+        ["Time for one epoch: 129.5 secs\n", "> working on iteration: 0\n> working on iteration: 30\n"],
+    )
+    def test_a_duration_or_a_count_in_a_sentence_is_not_where_training_stands(self, after):
+        progress = scan("Epoch 3 step 40 loss 0.6\nEpoch 3 step 50 loss 0.5\n" + after).progress
+        assert (progress.epoch, progress.step) == (3, 50)
+
     def test_the_number_of_epochs_is_remembered_until_an_epoch_exceeds_it(self):
         found = read("Epoch 3/10\nstep 5 loss 0.5\nEpoch 4 step 1 loss 0.4\nEpoch 11 step 1 loss 0.3\n")
         assert [reading.total_epochs for reading in found] == [10, 10, 10, None]
