@@ -72,8 +72,8 @@ class FailureReader:
         found: list[Placed] = []
         first_findings: dict[Hashable, range] = {}
         skipped: Counter[Hashable] = Counter()
+        starts_afresh = self._between_errors
         for start, end, gist in stretches:
-            starts_afresh = self._between_errors
             if starts_afresh and gist in first_findings and start != last_start[gist]:
                 skipped[gist] += 1
                 continue
@@ -85,6 +85,7 @@ class FailureReader:
             if gist and starts_afresh and self._between_errors and not has_exit_status:
                 first_findings.setdefault(gist, range(len(found), len(found) + len(new)))
             found += new
+            starts_afresh = self._between_errors
         for gist, repeats in skipped.items():
             for index in first_findings[gist]:
                 offset, seen = found[index]

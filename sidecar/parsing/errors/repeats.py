@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -108,27 +109,29 @@ class RepeatFinder:
     def stretches(self, data: bytes, start: int) -> Iterator[RepeatedSpan]:
         """Covers all of `data` from `start` on, which is the start of a line."""
         wordings: dict[bytes, bytes] = {}
+
+        @cache
+        def gist_of(text: bytes) -> Hashable:
+            without_digits = text.translate(None, _DIGITS)  # far cheaper than the pattern, and often enough
+            if without_digits not in wordings:
+                wordings[without_digits] = _NAMES_AND_NUMBERS.sub(b"", text)
+            return wordings[without_digits], frozenset(self._patterns.Match(text) or ())
+
         for end in _stretch_ends(data, start):
-            gist = None
-            if end - start <= MAX_STRETCH_BYTES:
-                text = data[start:end]
-                without_digits = text.translate(None, _DIGITS)  # far cheaper than the pattern, and often enough
-                if without_digits not in wordings:
-                    wordings[without_digits] = _NAMES_AND_NUMBERS.sub(b"", text)
-                gist = wordings[without_digits], frozenset(self._patterns.Match(text) or ())
-            yield RepeatedSpan(start, end, gist)
+            yield RepeatedSpan(start, end, gist_of(data[start:end]) if end - start <= MAX_STRETCH_BYTES else None)
             start = end
 
 
 def _stretch_ends(data: bytes, start: int) -> Iterator[int]:
     """An opening ends the stretch before it, unless that is only an opening so far, or announces more of its chain."""
     openings = sorted(found.start() for pattern in _OPENINGS for found in pattern.finditer(data, start))
+    links = [link for link in _CHAIN_LINKS if link in data]
     for opening in openings:
         line_start = data.rfind(b"\n", start, opening) + 1
         if line_start > start:
             since_last = data[start:line_start]
             has_begun = b"File " in since_last or b".py" in since_last or b"Error" in since_last
-            if has_begun and not any(link in since_last for link in _CHAIN_LINKS):
+            if has_begun and not (links and any(link in since_last for link in links)):
                 yield line_start
             start = line_start
     yield len(data)
