@@ -173,7 +173,7 @@ class Job(Replay):
 
     def advance(self, steps=1, source="stdout"):
         self.step += steps
-        reading = {"step": self.step, "total_steps": self.total, "losses": {"loss": 1.0}}
+        reading = {"step": self.step, "total_steps": self.total, "losses": {"loss": 1000 / (1000 + self.step)}}
         self.observe(Reading(source=source, from_file=source.endswith(".csv"), **reading))
 
     def wait(self, seconds, tick=1.0):

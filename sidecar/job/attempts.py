@@ -133,7 +133,8 @@ class AttemptTracker:
         elif tag := RAY_TAG.search(reading.text):
             self._enter(tag[1], announced=len(self._by_name) > 1 or (self.current.name or tag[1]) != tag[1])
         elif self._announced and (reading.losses or reading.epoch is not None or self._announced[1]):
-            self._begin(*self._announced, is_guess=self._announced[0] == "launch")
+            trains_on = bool(reading.losses) and (reading.step or 0) > (self.current.last_step or math.inf)
+            self._begin(*self._announced, is_guess=self._announced[0] == "launch" and not trains_on)
         elif reading.losses and (start := self._start_shown_by(reading)):  # a bare bar may be an evaluation's
             self._begin(start, is_guess=self._after_error is None)
         return self.current

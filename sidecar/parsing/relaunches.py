@@ -34,6 +34,9 @@ class RelaunchReader:
         starts = [0, *crashes] if self._crashed else crashes
         launches: list[tuple[int, Observation]] = []
         for start, end in zip(starts, [*starts[1:], len(block.data)], strict=False):
+            if start or crashes[:1] == [0]:  # what stands on the crash's own line too is a prefix of every line
+                crash = block.data[slice(*block.line_span(start))]
+                self._openings = {opening for opening in self._openings if opening not in crash}
             places = [at for opening in self._openings if (at := block.data.find(opening, start, end)) >= 0]
             self._crashed = not places
             if places:
@@ -43,7 +46,7 @@ class RelaunchReader:
 
     def _learn_openings(self, block: Block, crashes: Sequence[int]) -> None:
         traceback = block.data.find(b"Traceback (")
-        ends = [*crashes, traceback] if traceback >= 0 else crashes
+        ends = [*crashes, block.line_span(traceback)[0]] if traceback >= 0 else crashes
         lines = list(islice(_LINE.finditer(block.data, 0, min(ends, default=len(block.data))), self._lines_to_learn))
         self._openings.update(filter(None, (_opening_of(line[0].decode(errors="replace")) for line in lines)))
         self._lines_to_learn = 0 if ends else self._lines_to_learn - len(lines)

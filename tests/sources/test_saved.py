@@ -57,9 +57,11 @@ def test_a_nan_is_found_in_each_frameworks_files(pattern, step):
     ("pattern", "loss"),
     [("keras", 0.676), ("keras/train", 0.676), ("ultralytics", 0.5), ("tensorboardx", 0.2), ("visualdl", 0.05)],
 )
-def test_healthy_training_stays_healthy_whatever_validation_says(pattern, loss):
+def test_healthy_training_does_not_fail_whatever_validation_says(pattern, loss):
     found = report(sample(pattern))
-    assert (found.status, found.progress.loss) == ("healthy", pytest.approx(loss, abs=1e-3))
+    expected = ["nan_validation"] if pattern in ("keras", "ultralytics") else []
+    assert [incident.kind for incident in found.incidents] == expected
+    assert (found.root_cause, found.progress.loss) == (None, pytest.approx(loss, abs=1e-3))
 
 
 def test_a_step_in_the_log_and_in_two_files_is_one_step(tmp_path):
