@@ -188,6 +188,7 @@ class LossSpikeDetector(Detector):
         # A running mean starts each epoch from a single batch.
         restarted = step.numbered and (step.number or 0) < (series.last.number or 0)
         if series.leap is None:
+            exploded = exploded and value > series.highest
             level = series.values[-1] if exploded else None if restarted else series.level_left_by(value)
             if level is None:
                 series.add(value)

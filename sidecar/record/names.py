@@ -47,6 +47,8 @@ def distinct_names(runs: Sequence[tuple[Path, Report]]) -> list[str]:
     known = []
     for record, report in runs:
         folder, arguments = report.working_dir or "", tuple(_ARGUMENT.findall(read_command(record)))
+        if arguments and not arguments[0].endswith(report.run):
+            arguments = arguments[1:]  # the interpreter
         commands[report.run][folder].add(arguments)
         known.append((report.run, folder, arguments))
     return [

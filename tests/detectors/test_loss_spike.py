@@ -77,3 +77,7 @@ def test_one_term_of_several_must_exceed_all_that_it_has_shown(peak, spikes):
     for step, value in enumerate([0.5, *[0.001, 0.002] * 60, peak, 0.001]):
         replay.print(f"step {step} loss_D {value} loss_G 1.5")
     assert len(incidents(replay, Kind.LOSS_SPIKE)) == spikes
+
+
+def test_a_fall_after_a_steep_climb_is_no_leap():
+    assert all(spike.details["peak"] > spike.details["before"] for spike in spikes([*[0.5] * 5, *[62.0] * 10, 50.0]))
