@@ -15,24 +15,26 @@ from pathlib import Path
 
 import torch
 
-STEPS_IN_BLOCK = 8
+STEPS_IN_BLOCK = 3
+REPEATS_IN_ROUND = 4
+"""A round outlasts a batch of the relay and a tick of the monitor, so that a median of rounds hides neither."""
 WARM_UP_SECONDS = 4
 
-seconds, bypass = float(sys.argv[1]), os.fdopen(int(sys.argv[2]), "w")
+seconds, steps_per_line, bypass = float(sys.argv[1]), int(sys.argv[2]), os.fdopen(int(sys.argv[3]), "w")
 torch.set_num_threads(1)
 model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 features, target = torch.randn(512, 256), torch.randn(512, 1)
 outputs = {"wrapped": sys.stdout, "unwrapped": bypass, "control": bypass}
-steps = {part: itertools.count(1) for part in outputs}
+steps = {part: itertools.count() for part in outputs}
 
 
 def time_block(part):
     began = time.perf_counter()
-    for _ in range(STEPS_IN_BLOCK):
+    for step in itertools.islice(steps[part], STEPS_IN_BLOCK):
         loss = torch.nn.functional.mse_loss(model(features), target)
-        # Mid-step, so that the work which a line causes falls in its own block.
-        print(f"step {next(steps[part])} loss {loss.item():.4f}", file=outputs[part])
+        if step % steps_per_line == 0:  # a block's first step, so that the work which a line causes falls within it
+            print(f"step {step} loss {loss.item():.4f}", file=outputs[part])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -42,7 +44,7 @@ def time_block(part):
 def time_round(monitor):
     """Each part in each position and after each other, so that neither drift nor order favours one."""
     totals = dict.fromkeys(outputs, 0.0)
-    orders = list(itertools.permutations(outputs))
+    orders = list(itertools.permutations(outputs)) * REPEATS_IN_ROUND
     for part in itertools.chain(*orders):
         os.kill(monitor, signal.SIGCONT if part == "wrapped" else signal.SIGSTOP)
         totals[part] += time_block(part) / len(orders)
