@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-STEPS_IN_BLOCK = 3
-REPEATS_IN_ROUND = 4
+STEPS_IN_BLOCK = 8
+REPEATS_IN_ROUND = 2
 """A round outlasts a batch of the relay and a tick of the monitor, so that a median of rounds hides neither."""
 WARM_UP_SECONDS = 4
 
