@@ -35,7 +35,7 @@ RelayArguments = dict[str, Any]
 
 
 class _TextOnlyCommand(TyperCommand):
-    """For `watch` and `attach`, whose values are text that settings.py converts and checks."""
+    """For the commands that must start quickly. Their values are flags, or text that we convert ourselves."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for parameter in self.get_params(ctx):
@@ -57,7 +57,7 @@ def _skip_conversion(parameter: Any) -> None:
     def process_value(context: Any, value: Any) -> Any:
         if value is None and not parameter.required:
             return () if parameter.multiple else None
-        is_text = isinstance(value, str) or (isinstance(value, list | tuple) and len(value) > 0)
+        is_text = isinstance(value, str | bool) or (isinstance(value, list | tuple) and len(value) > 0)
         return value if is_text and not parameter.callback else convert(context, value)
 
     parameter.process_value = process_value
@@ -101,7 +101,7 @@ def _run(words: list[str], in_sidecar_container: bool) -> int | RelayArguments:
             "ignore_unknown_options": in_sidecar_container,
             "allow_extra_args": in_sidecar_container,
         }
-        command_class = _TextOnlyCommand if name in ("watch", "attach") else None
+        command_class = _TextOnlyCommand if name in ("watch", "attach", "scan") else None
         app.command(name, cls=command_class, context_settings=context_settings)(command)
     try:
         app(words, prog_name="sidecar", obj=in_sidecar_container)

@@ -18,7 +18,7 @@ from sidecar.text import from_system
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON instead of the verdict.")]
 HtmlOption = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Also write the run as one self-contained page.")
+    str | None, typer.Option("--html", metavar="FILE", help="Also write the run as one self-contained page.")
 ]
 RunArgument = Annotated[
     str | None, typer.Argument(metavar="RUN", help="A name, a job id, a run's id or its end. Default: the latest run.")
@@ -33,12 +33,12 @@ def report(settings: Settings, run: RunArgument = None, as_json: JsonOption = Fa
     show(found.report, history, as_json=as_json, html=html)
 
 
-def show(report: Report, history: History, *, as_json: bool, html: Path | None) -> None:
+def show(report: Report, history: History, *, as_json: bool, html: str | None) -> None:
     if html:  # first, because a reader of the output may leave early
         from sidecar.render.page import page
 
         try:
-            write_whole(html, page(report, history).encode())
+            write_whole(Path(html), page(report, history).encode())
         except OSError as error:
             raise UserError(f"Cannot write {html}: {error.strerror}.") from None
     if as_json:

@@ -93,3 +93,11 @@ def test_a_job_waits_for_no_library_that_its_start_does_not_need(lab):
     imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in imported
     assert not imported & {"pydantic", "rich", "numpy", "hyperscan", "re2", "apprise", "sidecar.engine"}
+
+
+def test_a_small_scan_loads_no_heavy_library(lab):
+    command = [sys.executable, "-X", "importtime", "-m", "sidecar", "scan", "--json", "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    _, imports = lab.start(command, **pipes, text=True).communicate("step 1 loss 0.5\n")
+    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "sidecar.engine" in imported and not imported & {"pydantic", "rich", "numpy"}
