@@ -15,7 +15,7 @@ demo: .venv/.tool
 
 # Three at once even on two cores: most of these tests wait for a job.
 test: .venv/.tests
-	$(BIN)/pytest -n 3 $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_FLAGS)
 
 test-frameworks: .venv/.tests .venv-keras/.ready .venv-paddle/.ready
 	KERAS_PYTHON=.venv-keras/bin/python PADDLE_PYTHON=.venv-paddle/bin/python $(BIN)/pytest -m frameworks $(PYTEST_FLAGS)

@@ -84,7 +84,8 @@ def test_sigterm_arrives_while_nobody_takes_the_output(lab):
 
 def test_on_a_terminal_the_job_reads_it_and_gets_ctrl_c(lab):
     ours, theirs = pty.openpty()
-    source = "import sys\ntry: print('got', input()); input()\nexcept KeyboardInterrupt: sys.exit(9)"
+    # Short sleeps, because Python overlooks a signal that comes just before a blocking call.
+    source = "import time\ntry:\n print('got', input())\n while 1: time.sleep(.02)\nexcept KeyboardInterrupt: exit(9)"
     job = capture(lab, python(source), before=["setsid", "--ctty"], stdin=theirs, start_new_session=False)
     os.write(ours, b"this\n")
     assert job.stdout.readline() == b"got this\n"
