@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -55,6 +56,9 @@ def test_the_shipped_script_stops_all_nodes_with_75_and_is_requeued_into_a_fresh
     assert f"sidecar: job {job} has failed: hang on n2" in log
     assert log.count("Exited with exit code") == log.count("Exited with exit code 75") > 0
 
+    # Slurm holds a requeued job for two minutes. With no pause at all, the first launch's exit can end the second.
+    time.sleep(5)
+    assert slurm("squeue", "-h", "-j", job, "-O", "State") == "PENDING"
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     until(lambda: not slurm("squeue", "-h", "-j", job), 120)
     second, first = (report["job"] for report in recorded(lab))
