@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from sidecar.model import UserError
-from sidecar.settings import OPTIONS, Settings, flag_of, read_settings
+from sidecar.settings import OPTIONS, Settings, flag_of, load_settings, read_settings
 
 # Without a handler, `logging` would print our warnings on standard error. monitor/log.py sets up the real ones.
 logging.getLogger("sidecar").addHandler(logging.NullHandler())
@@ -33,11 +33,10 @@ def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., A
 
         def run(config: str | None, **arguments: Any) -> Any:
             flags = {name: arguments.pop(name) for name in names}
-            settings, mistakes = read_settings(flags, config, os.environ)
             if "mistakes" in declared:
-                arguments["mistakes"] = mistakes
-            elif mistakes:
-                raise UserError("\n".join(mistakes))
+                settings, arguments["mistakes"] = read_settings(flags, config, os.environ)
+            else:
+                settings = load_settings(flags, config, os.environ)
             return command(settings=settings, **arguments)
 
         own = [parameter for name, parameter in declared.items() if name not in ("settings", "mistakes")]

@@ -38,7 +38,7 @@ class Exchange:
         self._folder, self._job_id, self._expected = folder, job_id, expected_nodes
         self._gatherer: Gatherer | None = None
         self._summary_changed_at: float | None = None
-        self._written_at = self._gathered_at = self._news_at = self._looked_ahead_at = -math.inf
+        self._written_at = self._gathered_at = self._looked_ahead_at = -math.inf
         self._heard_after_round = 0
         self._bell: bytes | None = None
         self._tidied = False
