@@ -113,7 +113,7 @@ def check_stacks_and_gpus(sidecar):
 def main(words):
     pins = list(oldest_versions()) if "--oldest" in words else []
     requirement = next((word for word in words if word != "--oldest"), None)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         installed = install(Path(name), requirement, pins)
         sidecar = Installed(Path(name))
         try:

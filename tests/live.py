@@ -121,8 +121,11 @@ class Lab:
     def close(self):
         for process in self._started:
             process.kill()
-        for _ in range(2):
-            for process in self.processes():
+        empty_rounds = 0
+        while empty_rounds < 2:  # the relay replaces a helper that is killed, and one that is starting shows no mark
+            left = self.processes()
+            empty_rounds = 0 if left else empty_rounds + 1
+            for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         for process in self._started:
