@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -71,6 +71,26 @@ class ReadingLayout:
     bar: Form | None = None
     unknown_bar: bool = False
     """It is a bar whose description does not say what it counts."""
+
+    def moved(self, move: Callable[[Span], Span]) -> "ReadingLayout":
+        """The same reading in a line whose values stand elsewhere."""
+
+        def named(values: tuple[tuple[Span | str, Span], ...]) -> tuple[tuple[Span | str, Span], ...]:
+            return tuple((name if isinstance(name, str) else move(name), move(span)) for name, span in values)
+
+        return replace(
+            self,
+            text=move(self.text),
+            step=self.step and move(self.step),
+            total=self.total and move(self.total),
+            epoch=self.epoch and move(self.epoch),
+            total_epochs=self.total_epochs and move(self.total_epochs),
+            losses=named(self.losses),
+            validation_losses=named(self.validation_losses),
+            learning_rate=self.learning_rate and move(self.learning_rate),
+            grad_norm=self.grad_norm and move(self.grad_norm),
+            unnamed=tuple((move(name), move(span)) for name, span in self.unnamed),
+        )
 
     @property
     def treatment(self) -> Hashable:

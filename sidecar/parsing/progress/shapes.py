@@ -1,8 +1,10 @@
 """Everything that a line's shape says. A log has few shapes, so the work is done once and remembered."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from sidecar.parsing.lines.ranks import rank_span
@@ -14,11 +16,12 @@ from sidecar.parsing.progress.tables import ROW_HINT, Header, header_of, may_be_
 from sidecar.rules.patterns import compiled
 from sidecar.rules.progress import ProgressMeaning
 
-MAX_CACHED_SHAPES = 4096
-MAX_CACHED_SHAPE_BYTES = 1024
+MAX_CACHED_SHAPES, MAX_CACHED_LONG_SHAPES = 4096, 64
+LONG_SHAPE_BYTES = 1024
+MAX_BULK_NUMBER_CHARS = 40
 
 _HEADING_CHARS = 160
-_MAX_BULK_NUMBER_CHARS = 40
+_LATER_DECIMALS = re.compile(r"""\.0(?<=0\.0)(0+)(?=[\s,"')}\]e]|$)""")
 _NUMBER_NEAR_A_LOSS = re.compile(r"loss.{0,40}(?:0\.0|\bnan\b|\binf\b)")
 _UNNAMED = SetAside(BY_NAME, "no number follows a name that means a loss")
 _VALUE_FIELDS = "step", "total_steps", "epoch", "loss", "grad_norm", "learning_rate"
@@ -93,7 +96,7 @@ def shape_of(line: bytes, header: Header, formats: ProgressFormats) -> Shape:
 
 
 def analyse_shape(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
-    analyse = _remembered if len(data) <= MAX_CACHED_SHAPE_BYTES else _analyse
+    analyse = _remembered if len(data) <= LONG_SHAPE_BYTES else _remembered_long
     shape = analyse(data, (), formats)
     return analyse(data, header, formats) if header and shape.may_be_row else shape
 
@@ -110,7 +113,39 @@ def shape_filter(formats: ProgressFormats) -> Callable[[bytes], object]:
 
 
 def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
+    """A line means the same with any number of decimals, and Python's `repr` gives nearly each line other numbers."""
     text = data.decode(errors="replace")
+    parts = _LATER_DECIMALS.split(text)
+    understand = _understood if len(data) <= LONG_SHAPE_BYTES else _understood_long
+    shape = understand(".0".join(parts[::2]), header, formats)
+    if not shape.is_landmark:
+        return shape
+    if len(parts) > 1:
+        shape = _with_decimals(shape, parts)
+    if shape.overflow and shape.scale and not (shape.layouts or shape.scale_is_log2):
+        return shape._replace(places=NumberPlaces(scale=_place(text, shape.scale)))
+    is_plain = not (shape.header or shape.overflow or shape.announces_evaluation or shape.scale_is_log2)
+    return _for_bulk(shape, text) if is_plain and len(shape.layouts) == 1 else shape
+
+
+def _with_decimals(shape: Shape, parts: list[str]) -> Shape:
+    """Moves the spans to where they are in the whole line. Every other one of `parts` had been left out."""
+    cuts = list(accumulate(len(kept) + len(".0") for kept in parts[:-1:2]))
+    left_out = [0, *accumulate(map(len, parts[1::2]))]
+
+    def move(span: Span) -> Span:
+        start, end = span
+        return start + left_out[bisect_right(cuts, start)], end + left_out[bisect_right(cuts, end)]
+
+    return shape._replace(
+        layouts=tuple(layout.moved(move) for layout in shape.layouts),
+        rank=shape.rank and move(shape.rank),
+        scale=shape.scale and move(shape.scale),
+        skipped=shape.skipped and (move(shape.skipped[0]), move(shape.skipped[1])),
+    )
+
+
+def _understand(text: str, header: Header, formats: ProgressFormats) -> Shape:
     lower, bare = text.lower(), formats.overwritten(ProgressMeaning.PREFIX, text, " ")
     has_number = "0" in lower or "nan" in lower or "inf" in lower
     found = (row_layouts(bare, header, formats) or layouts_of(text, formats)) if has_number else ()
@@ -131,7 +166,7 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
     if overflow or skipped or any(layout.training for layout in layouts):
         meaning = ProgressMeaning.NEW_SCALE if overflow or skipped else ProgressMeaning.SCALE
         scales = [match.span("scale") for _, match in formats.matches(meaning, text)]
-    shape = Shape(
+    return Shape(
         layouts=layouts,
         rank=_rank(text, layouts),
         header=new_header,
@@ -143,14 +178,12 @@ def _analyse(data: bytes, header: Header, formats: ProgressFormats) -> Shape:
         skipped=(skipped.span("skipped"), skipped.span("nan")) if skipped else None,
         is_landmark=True,
     )
-    is_plain = len(layouts) == 1 and not (new_header or overflow or heading or shape.scale_is_log2)
-    if overflow and shape.scale and not (layouts or shape.scale_is_log2):
-        return shape._replace(places=NumberPlaces(scale=_place(text, shape.scale)))
-    return _for_bulk(shape, text) if is_plain else shape
 
 
 def _place(text: str, span: Span | None) -> NumberPlace | None:
-    return span and NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
+    if span is None or span[1] - span[0] > MAX_BULK_NUMBER_CHARS:
+        return None
+    return NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
 
 
 def _for_bulk(shape: Shape, text: str) -> Shape:
@@ -161,24 +194,28 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
 
     values = layout.step, layout.total, layout.epoch, loss, layout.grad_norm, layout.learning_rate
     name_digits = None
-    if not isinstance(name, str) and "0" in names[0] and (found := _place(text, name)):
-        name_digits = found._replace(spelling=re.sub(b"[^0]", b",", names[0].encode()).decode())
+    if not isinstance(name, str) and "0" in names[0]:
+        name_digits = name[0] + names[0].index("0"), name[0] + names[0].rindex("0") + 1
     skipped, nan_steps = shape.skipped or (None, None)
     trial = None
     if tag := TRIAL_TAG.search(text):
         trial = tag.span(2)
     elif tag := RAY_TAG.search(text):
         trial = tag.start(1) + len("pid="), tag.end(1)
-    spans = [*values, shape.rank, None, trial, shape.scale, skipped, nan_steps]
-    if any(span and span[1] - span[0] > _MAX_BULK_NUMBER_CHARS for span in spans):
+    spans = [*values, shape.rank, name_digits, trial, shape.scale, skipped, nan_steps]
+    places = NumberPlaces(*[span and _place(text, span) for span in spans])
+    if places.count(None) > spans.count(None):
         return shape
+    if digits := places.name_digits:
+        spelling = re.sub(b"[^0]", b",", digits.spelling.encode()[:MAX_BULK_NUMBER_CHARS]).decode()
+        places = places._replace(name_digits=digits._replace(spelling=spelling))
     watched = [span for _, span in (*losses, *layout.unnamed)]
     fields = tuple(field for field, span in zip(_VALUE_FIELDS, values, strict=True) if span)
     return shape._replace(
         kind=LineKind(
             names[0] if names else "", fields, layout.bar is not None, bool(watched), (*names, layout.treatment)
         ),
-        places=NumberPlaces(*(_place(text, span) for span in spans))._replace(name_digits=name_digits),
+        places=places,
         non_finite_losses=sum(
             1 << n % MAX_LOSS_NAMES for n, span in enumerate(watched) if is_non_finite(text[slice(*span)])
         ),
@@ -194,4 +231,6 @@ def _rank(text: str, layouts: tuple[ReadingLayout, ...]) -> Span | None:
     return rank
 
 
-_remembered = lru_cache(MAX_CACHED_SHAPES)(_analyse)
+_remembered, _remembered_long = lru_cache(MAX_CACHED_SHAPES)(_analyse), lru_cache(MAX_CACHED_LONG_SHAPES)(_analyse)
+_understood = lru_cache(MAX_CACHED_SHAPES)(_understand)
+_understood_long = lru_cache(MAX_CACHED_LONG_SHAPES)(_understand)
