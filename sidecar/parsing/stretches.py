@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sidecar.observations.stretch import Column
+from sidecar.observations.stretch import Column, Stretch
 
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -39,6 +39,16 @@ class Columns(NamedTuple):
     @property
     def has_values(self) -> bool:
         return any(column is not None for column in (self.loss, self.grad_norm, self.other_losses))
+
+    def stretch(self, rows: slice, lone_grad_norms: "Column | None") -> Stretch:
+        return Stretch(
+            steps=None if self.step is None else self.step[rows],
+            epochs=None if self.epoch is None else self.epoch[rows],
+            losses=None if self.loss is None else self.loss[rows],
+            grad_norms=None if self.grad_norm is None else self.grad_norm[rows],
+            learning_rates=None if self.learning_rate is None else self.learning_rate[rows],
+            lone_grad_norms=lone_grad_norms,
+        )
 
 
 class StretchFinder:

@@ -14,7 +14,7 @@ class Block:
     Each redraw of a progress bar is a line here, but shares its line number with the other redraws.
     """
 
-    __slots__ = ("_counted_lines", "_counted_to", "_numbering", "data", "first_line", "own_lines", "position", "source")
+    __slots__ = ("_counted_lines", "_counted_to", "data", "first_line", "numbering", "own_lines", "position", "source")
 
     def __init__(self, source: str, data: bytes, first_line: int = 1, position: int = 0) -> None:
         """`data` has a carriage return wherever a line ends and the line number does not change."""
@@ -25,16 +25,17 @@ class Block:
         """Cleaned bytes before this block. `position + offset` does not depend on where chunks were cut."""
         self.own_lines: list[tuple[int, str]] = []
         """What we wrote into the log ourselves, with the offset in `data` from which it was taken out."""
-        self._numbering = data
+        self.numbering = data
+        """The same bytes, with a newline only where the line number grows."""
         self._counted_to = 0
         self._counted_lines = 0
 
     def line_number(self, offset: int) -> int:
         """Cheap when it is asked for nearby or growing offsets."""
         if offset >= self._counted_to:
-            self._counted_lines += count_lines(self._numbering[self._counted_to : offset])
+            self._counted_lines += count_lines(self.numbering[self._counted_to : offset])
         else:
-            self._counted_lines -= count_lines(self._numbering[offset : self._counted_to])
+            self._counted_lines -= count_lines(self.numbering[offset : self._counted_to])
         self._counted_to = offset
         return self.first_line + self._counted_lines
 

@@ -130,14 +130,8 @@ def _kept(
     for index in kept.tolist():
         stretch = None
         if columns and index > done:
-            steps, epochs, losses, norms, rates = (
-                None if column is None else column[done:index]
-                for column in (columns.step, columns.epoch, columns.loss, columns.grad_norm, columns.learning_rate)
-            )
-            lone = None if losses is None else lone_grad_norms(kinds, rows[done:index])
-            stretch = Stretch(
-                steps=steps, epochs=epochs, losses=losses, grad_norms=norms, learning_rates=rates, lone_grad_norms=lone
-            )
+            lone = None if columns.loss is None else lone_grad_norms(kinds, rows[done:index])
+            stretch = columns.stretch(slice(done, index), lone)
         lines.append(KeptLine(int(rows[index]), stretch))
         done = index + 1
     return lines

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from cachetools import LRUCache
@@ -16,7 +17,8 @@ from sidecar.parsing.lines.block import Block
 from sidecar.parsing.progress.columns import ShapedLines
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.interpreter import READINGS_UNDER_A_HEADING, Interpreter
-from sidecar.parsing.progress.shapes import LineKind, NumberPlaces, Shape, analyse_shape, shape_filter
+from sidecar.parsing.progress.shape_table import ShapeTable
+from sidecar.parsing.progress.shapes import VALUE_FIELDS, LineKind, NumberPlaces
 from sidecar.parsing.stretches import Columns, Mask, Rows, StretchFinder, lone_grad_norms
 
 MAX_SERIES = 1024
@@ -24,7 +26,8 @@ _FEW_OVERFLOWS = 4
 """Fewer than `detectors.nan_gradient` needs at a low scale."""
 MIN_LINES_PER_SERIES = 8
 """With more series than this allows, interpreting each line is the quicker way."""
-_NOTHING = Shape()
+_CLEAN_STEPS = 5
+"""So many printed steps between two overflows end a series of them for `detectors.nan_gradient`."""
 
 
 class _SeriesKey(NamedTuple):
@@ -41,6 +44,24 @@ class _LineSeries(NamedTuple):
     columns: Columns
 
 
+class _Part:
+    """Consecutive lines of a block, with what their shapes say."""
+
+    def __init__(self, lines: ShapedLines, table: ShapeTable, starts: Rows, shapes: Rows) -> None:
+        self._lines, self._starts, self.shapes = lines, starts, shapes
+        self.facts, self._spellings, self.kinds = table.facts(), table.spellings(), list(table.kinds)
+        self._has_field = self.facts.spellings[:, np.flatnonzero(np.bincount(shapes))].any(axis=1).tolist()
+
+    def values(self, field: str, rows: Rows) -> "Column | None":
+        """That field of `NumberPlaces` on each of these lines, or NaN. None if no line of the part has it."""
+        number = NumberPlaces._fields.index(field)
+        if not (self._has_field[number] and len(rows)):
+            return None
+        shapes = self.shapes[rows]
+        offsets = self._starts[rows] + self.facts.offsets[number][shapes]
+        return self._lines.numbers(offsets, self.facts.spellings[number][shapes], self._spellings)
+
+
 class BulkReader:
     """Gives the result of interpreting every line, at the cost of interpreting few.
 
@@ -54,50 +75,58 @@ class BulkReader:
     def __init__(self, interpreter: Interpreter, formats: ProgressFormats) -> None:
         self._interpreter, self._formats = interpreter, formats
         self._finders: LRUCache[_SeriesKey, StretchFinder] = LRUCache(MAX_SERIES)
+        self._table = ShapeTable(formats)
 
     def read(self, block: Block, stops: Sequence[int]) -> Iterator[tuple[int, Observation]]:
-        lines = ShapedLines(block.data)
+        if self._table.is_full:
+            self._table = ShapeTable(self._formats)
+        lines = ShapedLines(block.data, self._table)
         landmarks = np.zeros(len(lines.starts), bool)
         offsets = np.array([*stops, *self._formats.own_matches(block.data)], np.intp)
         landmarks[np.searchsorted(lines.starts, offsets, "right").clip(1) - 1] = True
-        may_matter = shape_filter(self._formats)
-        shapes = [analyse_shape(shape, (), self._formats) if may_matter(shape) else _NOTHING for shape in lines.shapes]
+        is_numbered = np.frombuffer(block.numbering, np.uint8)[lines.ends - 1] == ord("\n")
+        line_numbers = np.cumsum(is_numbered) - is_numbered + block.first_line
         # A table's rows mean something else after a new header, so a header ends a part of the block.
-        start = 0
-        for end in [*_after_new_headers(lines, shapes), len(landmarks)]:
-            yield from self._read_part(block, lines, shapes, slice(start, end), landmarks[start:end])
-            start = end
+        headers = np.flatnonzero(self._table.facts().is_header[lines.shape_numbers])
+        ends = headers[np.diff(lines.shape_numbers[headers], prepend=-1) != 0] + 1
+        for start, end in pairwise(sorted({0, *ends.tolist(), len(landmarks)})):
+            part = _Part(
+                lines, self._table, lines.starts[start:end], self._under_header(lines.shape_numbers[start:end])
+            )
+            with np.errstate(all="ignore"):
+                series, chosen = self._choose(part, landmarks[start:end])
+            stretches = _Stretches(series, chosen)
+            places = (column[start + chosen].tolist() for column in (lines.starts, lines.ends, line_numbers))
+            for index, (first, last, line_number) in enumerate(zip(*places, strict=True)):
+                observations = self._interpreter.read(block.data[first : last - 1], line_number)
+                for observation in stretches.attach(index, observations):
+                    yield first, observation
 
-    def _under_header(self, data: bytes, shape: Shape) -> Shape:
-        header = self._interpreter.header
-        return analyse_shape(data, header, self._formats) if header and shape.may_be_row else shape
+    def _under_header(self, shapes: Rows) -> Rows:
+        if not (header := self._interpreter.header):
+            return shapes
+        may_be_row = self._table.facts().may_be_row
+        meanings = np.arange(len(may_be_row))
+        for shape in np.flatnonzero(np.bincount(shapes, minlength=len(may_be_row)) * may_be_row).tolist():
+            meanings[shape] = self._table.under_header(shape, header)
+        return meanings[shapes]
 
-    def _read_part(
-        self, block: Block, lines: ShapedLines, all_shapes: list[Shape], part: slice, landmarks: Mask
-    ) -> Iterator[tuple[int, Observation]]:
-        starts, ends, numbers = lines.starts[part], lines.ends[part], lines.shape_numbers[part]
-        used = np.flatnonzero(np.bincount(numbers, minlength=1))
-        numbers = numbers if len(used) == len(lines.shapes) else np.searchsorted(used, numbers)
-        shapes = [self._under_header(lines.shapes[n], all_shapes[n]) for n in used.tolist()]
-        is_landmark = np.array([shape.is_landmark for shape in shapes], bool)[numbers]
-        is_landmark[_routine_overflows(lines, starts, numbers, shapes)] = False
-        landmarks = landmarks | is_landmark
-        headings = np.flatnonzero(np.array([shape.announces_evaluation for shape in shapes], bool)[numbers])
-        has_kind = np.array([shape.kind is not None for shape in shapes], bool)[numbers]
-        readings = np.flatnonzero(has_kind)
+    def _choose(self, part: _Part, landmarks: Mask) -> tuple[list[_LineSeries], Rows]:
+        """The part's series, and the lines that are to be interpreted."""
+        facts, shapes = part.facts, part.shapes
+        readings = np.flatnonzero(facts.kind[shapes])
+        headings = np.flatnonzero(facts.announces_evaluation[shapes])
         under_headings = np.searchsorted(readings, headings)[:, None] + np.arange(READINGS_UNDER_A_HEADING + 1)
         landmarks[readings[under_headings[under_headings < len(readings)]]] = True
-        with np.errstate(all="ignore"):
-            series = _series_of(lines, starts, numbers, shapes, readings, landmarks)
+        series = _series_of(part, readings, landmarks)
+        is_landmark = facts.is_landmark[shapes] > 0
+        is_landmark[_routine_overflows(part, series or [])] = False
+        landmarks |= is_landmark
         if series is None:
             self._finders.clear()
-        single = has_kind | landmarks if series is None else self._lines_to_interpret(series, landmarks)
-        stretches = _Stretches(series or [], single)
-        chosen = np.flatnonzero(single)
-        for line, first, last in zip(chosen.tolist(), starts[chosen].tolist(), ends[chosen].tolist(), strict=True):
-            observations = self._interpreter.read(block.data[first : last - 1], block.line_number(first))
-            for observation in stretches.attach(line, observations):
-                yield first, observation
+            landmarks[readings] = True
+            return [], np.flatnonzero(landmarks)
+        return series, np.flatnonzero(self._lines_to_interpret(series, landmarks))
 
     def _lines_to_interpret(self, series: list[_LineSeries], landmarks: Mask) -> Mask:
         events = landmarks.copy()
@@ -120,24 +149,17 @@ class BulkReader:
         return single
 
 
-def _after_new_headers(lines: ShapedLines, shapes: list[Shape]) -> list[int]:
-    """The line after each header that differs from the one before it."""
-    headers = np.flatnonzero(np.array([shape.header is not None for shape in shapes])[lines.shape_numbers])
-    ends: list[int] = (headers[np.diff(lines.shape_numbers[headers], prepend=-1) != 0] + 1).tolist()
-    return ends
-
-
-def _routine_overflows(lines: ShapedLines, starts: Rows, numbers: Rows, shapes: list[Shape]) -> Rows:
-    """The lines that tell of overflows after which the loss scale rose again, without having been stuck low."""
-    places = [shape.places.scale if shape.overflow else None for shape in shapes]
-    rows = np.flatnonzero(np.array([place is not None for place in places], bool)[numbers])
-    with np.errstate(all="ignore"):
-        scales = lines.numbers(starts[rows], numbers[rows], places)
-    if scales is None:
+def _routine_overflows(part: _Part, series: list[_LineSeries]) -> Rows:
+    """The lines that tell of overflows after which the scale rose or training went on, and that were not stuck low."""
+    rows = np.flatnonzero(part.facts.is_overflow[part.shapes])
+    if (scales := part.values("scale", rows)) is None:
         return rows
-    rises = np.flatnonzero(scales[1:] > scales[:-1]) + 1
+    has_ended = scales[1:] > scales[:-1]
+    for one in series:
+        if one.key.kind.loss and (steps := one.columns.step) is not None:
+            has_ended |= np.diff(np.searchsorted(one.lines[1:][steps[1:] > steps[:-1]], rows)) >= _CLEAN_STEPS
     is_routine = np.zeros(len(rows), bool)
-    for first, last in pairwise(rises.tolist()):
+    for first, last in pairwise((np.flatnonzero(has_ended) + 1).tolist()):
         lowest = scales[last - 1]
         is_routine[first:last] = lowest > LOW_SCALE or (lowest >= COLLAPSED_SCALE and last - first <= _FEW_OVERFLOWS)
     return rows[is_routine]
@@ -152,121 +174,108 @@ def _add_neighbours(single: Mask, series: list[_LineSeries], events: Rows, *, fo
             single[one.lines.take(after, mode="clip")] = True
 
 
-def _series_of(
-    lines: ShapedLines, starts: Rows, numbers: Rows, shapes: list[Shape], rows: Rows, landmarks: Mask
-) -> list[_LineSeries] | None:
+def _series_of(part: _Part, rows: Rows, landmarks: Mask) -> list[_LineSeries] | None:
     """Sorts the lines `rows` into series; None if there are too many. Adds skipped updates to the `landmarks`."""
     if not len(rows):
         return []
-    known = [shape for shape in shapes if shape.kind]
-    shape_of_row = (np.cumsum([shape.kind is not None for shape in shapes]) - 1)[numbers[rows]]
-    kinds = {kind: number for number, kind in enumerate(dict.fromkeys(shape.kind for shape in known if shape.kind))}
-    kind_of_row = np.array([kinds[shape.kind] for shape in known if shape.kind], np.int32)[shape_of_row]
-    places = zip(*(shape.places for shape in known), strict=True)
-    row_starts = starts[rows]
-    values = dict(zip(NumberPlaces._fields, (lines.numbers(row_starts, shape_of_row, p) for p in places), strict=True))
-    if (scale := values["scale"]) is not None:
+    if (scale := part.values("scale", rows)) is not None:
         landmarks[rows[scale < COLLAPSED_SCALE]] = True
-    for count in values["skipped"], values["nan_steps"]:
+    for count in part.values("skipped", rows), part.values("nan_steps", rows):
         if count is not None:
             landmarks[rows[count > 0]] = True
 
-    identities = [
-        np.zeros(len(rows)) if column is None else np.nan_to_num(column, nan=-1)
-        for column in (values["rank"], values["trial"], values["name_digits"])
-    ]
-    keys = [key for key in (*identities, kind_of_row) if key.min() != key.max()]
+    kind_of_row = part.facts.kind[part.shapes[rows]]
+    tags = [part.values(field, rows) for field in ("rank", "trial", "name_digits")]
+    identities = [None if column is None else np.nan_to_num(column, nan=-1) for column in tags]
+    keys = [key for key in (*identities, kind_of_row) if key is not None and key.min() != key.max()]
     order = np.lexsort(keys) if keys else np.arange(len(rows))
     edges = np.flatnonzero(np.any([np.diff(key[order]) for key in keys], axis=0)) + 1 if keys else np.empty(0, np.intp)
     if len(edges) * MIN_LINES_PER_SERIES > len(rows):
         return None
-    non_finite = np.array([shape.non_finite_losses for shape in known], np.int64)[shape_of_row]
-    series, all_kinds = [], list(kinds)
+    rows = rows[order]
+    non_finite = part.facts.non_finite_losses[part.shapes[rows]]
+    values = {field: part.values(field, rows) for field in VALUE_FIELDS}
+    series = []
     for first, last in pairwise([0, *edges.tolist(), len(rows)]):
-        head, part = order[first], order[first:last] if keys else slice(None)
-        kind = all_kinds[kind_of_row[head]]
-        own = {field: column[part] for field in kind.fields if (column := values[field]) is not None}
-        columns = Columns(
-            last - first, **own, other_losses=non_finite[part] if kind.has_losses else None, is_bar=kind.is_bar
-        )
-        key = _SeriesKey(kind, tuple(float(column[head]) for column in identities))
-        series.append(_LineSeries(key, rows[part], columns))
+        head = order[first]
+        kind = cast(LineKind, part.kinds[kind_of_row[head]])
+        own = {field: column[first:last] for field in kind.fields if (column := values[field]) is not None}
+        other_losses = non_finite[first:last] if kind.has_losses else None
+        key = _SeriesKey(kind, tuple(-1 if column is None else float(column[head]) for column in identities))
+        columns = Columns(last - first, **own, other_losses=other_losses, is_bar=kind.is_bar)
+        series.append(_LineSeries(key, rows[first:last], columns))
     return series
+
+
+@dataclass(slots=True)
+class _Unread:
+    """The rows of one series that have been neither interpreted nor handed on."""
+
+    series: _LineSeries
+    curve: list["_Unread"]
+    """All the series with its rank and loss."""
+    first: int = 0
+    counts: bool = False
+    """Its last interpreted line counted as training. The lines after it are alike."""
 
 
 class _Stretches:
     """Hands the values of the lines that are not interpreted to the next reading of the same rank and loss."""
 
-    def __init__(self, series: list[_LineSeries], single: Mask) -> None:
-        self._series = series
-        self._series_of_line = np.full(len(single), -1, np.int32)
-        self._curves: defaultdict[tuple[str, tuple[float, ...]], list[int]] = defaultdict(list)
-        self._skipped: list[Rows] = []
-        """For each series, those of its rows that are not interpreted, and not yet handed on."""
-        self._skipped_lines: list[Rows] = []
-        self._counts = [False] * len(series)
-        """For each series, whether its last interpreted line counted as training. The lines after it are alike."""
+    def __init__(self, series: list[_LineSeries], chosen: Rows) -> None:
+        self._lines: list[int] = chosen.tolist()
+        self._places: list[tuple[_Unread, int] | None] = [None] * len(chosen)
+        """The series and the row of each chosen line."""
+        curves: defaultdict[tuple[str, tuple[float, ...]], list[_Unread]] = defaultdict(list)
+        for one in series:
+            unread = _Unread(one, curves[one.key.kind.loss, one.key.identity])
+            unread.curve.append(unread)
+            indices = np.searchsorted(chosen, one.lines)
+            rows = np.flatnonzero(chosen[indices] == one.lines)  # a series' last line is always chosen
+            for index, row in zip(indices[rows].tolist(), rows.tolist(), strict=True):
+                self._places[index] = unread, row
         self._lone_norms = {
             one.key.identity: [(one.lines, one.columns)]
             for one in series
             if not one.key.kind.loss and one.columns.grad_norm is not None
         }
-        for number, one in enumerate(series):
-            self._series_of_line[one.lines] = number
-            self._skipped.append(np.flatnonzero(~single[one.lines]))
-            self._skipped_lines.append(one.lines[self._skipped[-1]])
-            self._curves[_curve_of(one.key)].append(number)
 
-    def attach(self, line: int, observations: list[Observation]) -> list[Observation]:
-        """The observations of an interpreted line, its reading now with the stretch before it."""
-        number = self._series_of_line.item(line)
-        if number < 0:
+    def attach(self, index: int, observations: list[Observation]) -> list[Observation]:
+        """The observations of that one of the chosen lines, its reading now with the stretch before it."""
+        if (place := self._places[index]) is None:
             return observations
-        key, reading = self._series[number].key, observations[0] if observations else None
+        unread, row = place
+        key, reading = unread.series.key, observations[0] if observations else None
         counts = isinstance(reading, Reading) and reading.training and bool(reading.losses) == bool(key.kind.loss)
-        if counts and reading and (stretch := self._take(self._curves[_curve_of(key)], line)):
+        if counts and reading and (stretch := self._take(unread, row, self._lines[index])):
             observations[0] = replace(reading, earlier=stretch)
-        self._counts[number] = counts
+        unread.first, unread.counts = row + 1, counts
         return observations
 
-    def _take(self, curve: list[int], line: int) -> Stretch | None:
+    def _take(self, own: _Unread, row: int, line: int) -> Stretch | None:
         parts = []
-        for number in curve:
-            lines = self._skipped_lines[number]
-            if len(lines) and lines.item(0) < line:
-                count = lines.searchsorted(line)
-                if self._counts[number]:
-                    parts.append((self._series[number].columns, self._skipped[number][:count], lines[:count]))
-                self._skipped[number], self._skipped_lines[number] = self._skipped[number][count:], lines[count:]
+        for unread in own.curve:
+            lines, first = unread.series.lines, unread.first
+            if unread.counts and first < len(lines) and lines.item(first) < line:
+                unread.first = row if unread is own else int(lines.searchsorted(line))
+                parts.append((unread.series, slice(first, unread.first)))
         if not parts:
             return None
-        key, lone_norms = self._series[curve[0]].key, None
-        if key.kind.loss and (kinds := self._lone_norms.get(key.identity)):
-            lone_norms = lone_grad_norms(kinds, np.sort(np.concatenate([lines for _, _, lines in parts])))
-        return Stretch(
-            lone_grad_norms=lone_norms,
-            steps=_merged([(columns.step, rows, lines) for columns, rows, lines in parts], fill=True),
-            epochs=_merged([(columns.epoch, rows, lines) for columns, rows, lines in parts], fill=True),
-            losses=_merged([(columns.loss, rows, lines) for columns, rows, lines in parts]),
-            grad_norms=_merged([(columns.grad_norm, rows, lines) for columns, rows, lines in parts]),
-            learning_rates=_merged([(columns.learning_rate, rows, lines) for columns, rows, lines in parts]),
-        )
+        one, rows = parts[0] if len(parts) == 1 else (_merged(parts), slice(None))
+        kinds = self._lone_norms.get(one.key.identity) if one.key.kind.loss else None
+        return one.columns.stretch(rows, lone_grad_norms(kinds, one.lines[rows]) if kinds else None)
 
 
-def _curve_of(key: _SeriesKey) -> tuple[str, tuple[float, ...]]:
-    return key.kind.loss, key.identity
-
-
-def _merged(parts: Sequence[tuple["Column | None", Rows, Rows]], *, fill: bool = False) -> "Column | None":
-    """Those rows of several columns in the order of their lines. With `fill`, a missing column gives NaNs."""
-    if all(column is None for column, _, _ in parts):
-        return None
-    pieces = [
-        (np.full(len(rows), np.nan) if column is None else column[rows], lines)
-        for column, rows, lines in parts
-        if fill or column is not None
-    ]
-    if len(pieces) == 1:
-        return pieces[0][0]
-    order = np.argsort(np.concatenate([lines for _, lines in pieces]), kind="stable")
-    return np.concatenate([values for values, _ in pieces])[order]
+def _merged(parts: Sequence[tuple[_LineSeries, slice]]) -> _LineSeries:
+    """Those rows of several series, in the order of their lines. A step or an epoch that some lack is NaN there."""
+    lines = np.concatenate([one.lines[rows] for one, rows in parts])
+    order = lines.argsort()
+    merged = {}
+    for field in {field for one, _ in parts for field in one.key.kind.fields} - {"total_steps"}:
+        values, is_printed, end = np.full(len(lines), np.nan), np.zeros(len(lines), bool), 0
+        for one, rows in parts:
+            start, end = end, end + rows.stop - rows.start
+            if (column := getattr(one.columns, field)) is not None:
+                values[start:end], is_printed[start:end] = column[rows], True
+        merged[field] = values[order if field in ("step", "epoch") else order[is_printed[order]]]
+    return _LineSeries(parts[0][0].key, lines[order], Columns(len(lines))._replace(**merged))

@@ -24,7 +24,7 @@ _HEADING_CHARS = 160
 _LATER_DECIMALS = re.compile(r"""\.0(?<=0\.0)(0+)(?=[\s,"')}\]e]|$)""")
 _NUMBER_NEAR_A_LOSS = re.compile(r"loss.{0,40}(?:0\.0|\bnan\b|\binf\b)")
 _UNNAMED = SetAside(BY_NAME, "no number follows a name that means a loss")
-_VALUE_FIELDS = "step", "total_steps", "epoch", "loss", "grad_norm", "learning_rate"
+VALUE_FIELDS = "step", "total_steps", "epoch", "loss", "grad_norm", "learning_rate"
 
 
 class NumberPlace(NamedTuple):
@@ -210,7 +210,7 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
         spelling = re.sub(b"[^0]", b",", digits.spelling.encode()[:MAX_BULK_NUMBER_CHARS]).decode()
         places = places._replace(name_digits=digits._replace(spelling=spelling))
     watched = [span for _, span in (*losses, *layout.unnamed)]
-    fields = tuple(field for field, span in zip(_VALUE_FIELDS, values, strict=True) if span)
+    fields = tuple(field for field, span in zip(VALUE_FIELDS, values, strict=True) if span)
     return shape._replace(
         kind=LineKind(
             names[0] if names else "", fields, layout.bar is not None, bool(watched), (*names, layout.treatment)
