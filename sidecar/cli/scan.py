@@ -1,5 +1,6 @@
 """`sidecar scan`."""
 
+import gc
 import logging
 import os
 import sys
@@ -75,6 +76,8 @@ def _prepare_for_bulk() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and use none
     # Once it has freed a large buffer, glibc stops returning each chunk's memory to the kernel, which is slow.
     bytes(16 << 20)
+    gc.freeze()  # the collector would go through all that was imported again and again
+    gc.set_threshold(20_000)
 
 
 def _name_of(paths: list[str]) -> str:

@@ -84,10 +84,11 @@ class _RecentLosses:
             lowest, highest = float(old.min()), float(old.max())
             self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
             self.ceiling = max(self.ceiling, -lowest, highest)
-        recent = [*self.values, *values.tolist()]
-        self.values = deque(recent, WINDOW_READINGS)
-        self.lowest, self.highest = min(self.lowest, *recent), max(self.highest, *recent)
+        new = values.tolist()
+        self.lowest, self.highest = min(self.lowest, *new), max(self.highest, *new)
+        recent = [*islice(self.values, max(0, len(self.values) - RETURN_READINGS), None), *new]
         self.ceiling = max(self.ceiling, *map(abs, recent[: max(1, len(recent) - RETURN_READINGS + 1)]))
+        self.values.extend(new)
 
     def level_left_by(self, value: float) -> float | None:
         """The recent level, if the value is far above it."""
@@ -176,10 +177,11 @@ class LossSpikeDetector(Detector):
             series.leap, losses = None, losses[is_back.argmax() :]
         elif steps is not None:  # a bar that is redrawn, or another rank, repeats a step's loss
             last = series.last.number, series.last.losses[series.name]
-            first = [] if (steps[0], losses[0]) == last else [0]
-            is_new = (losses[1:] != losses[:-1]) | (steps[1:] > steps[:-1])
-            losses = losses if first and is_new.all() else losses[first + (is_new.nonzero()[0] + 1).tolist()]
-        series.extend(losses)
+            is_new = (losses != last[1]) | (steps != last[0])
+            is_new[1:] = (losses[1:] != losses[:-1]) | (steps[1:] > steps[:-1])
+            losses = losses[is_new]
+        if len(losses):
+            series.extend(losses)
         self._calm_down(len(losses))
 
     def _judge(self, series: _RecentLosses, step: Step, value: float) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from cachetools import FIFOCache
 from msgspec.structs import replace
@@ -32,7 +31,8 @@ HIDDEN = (
 )
 
 
-class _Finite(NamedTuple):
+@dataclass(slots=True)
+class _Finite:
     step: Step
     value: float
     smallest: float
@@ -104,9 +104,8 @@ class NanLossDetector(Detector):
         history.readings += 1
         main = next(iter(step.losses))
         bad = [name for name, value in step.losses.items() if not math.isfinite(value)]
-        if step.earlier and step.earlier.losses is not None and main not in bad and main in history.finite:
-            last = history.finite[main]
-            history.finite[main] = last._replace(smallest=min(last.smallest, float(abs(step.earlier.losses).min())))
+        if step.earlier and step.earlier.losses is not None and main not in bad and (last := history.finite.get(main)):
+            last.smallest = min(last.smallest, float(abs(step.earlier.losses).min()))
         if loss_priority(main) < LossPriority.AVERAGE:
             self._follow_zeros(step, history, main)
             # With no finite loss to compare, one 0 may be a real one at a step that overflowed.
@@ -125,16 +124,22 @@ class NanLossDetector(Detector):
             self._fail(step, history, bad)
         for name, value in step.losses.items():
             if name not in bad and not (name == main and history.first_zero):
-                before = history.finite.get(name)
-                smallest = min(abs(value), before.smallest) if before else abs(value)
-                history.finite[name] = _Finite(step, value, smallest)
+                if last := history.finite.get(name):
+                    last.step, last.value, last.smallest = step, value, min(abs(value), last.smallest)
+                else:
+                    history.finite[name] = _Finite(step, value, abs(value))
+        if history.bad:
+            self._forget_recovered(step, history, bad)
+        if not history.bad:
+            self._state.add_good(step)
+
+    def _forget_recovered(self, step: Step, history: _LossHistory, bad: list[str]) -> None:
+        main = next(iter(step.losses))
         for name, seen_at in list(history.bad.items()):
             is_superseded = not bad and loss_priority(main) < loss_priority(name) < LossPriority.TERM
             is_gone = history.readings - seen_at > FORGET_TERM_AFTER_READINGS
             if name not in bad and (name in step.losses or is_superseded or is_gone):
                 del history.bad[name]
-        if not history.bad:
-            self._state.add_good(step)
 
     def _may_be_a_remark(self, step: Step, history: _LossHistory) -> bool:
         """People write "I get loss=nan" above the log that they paste."""

@@ -156,7 +156,7 @@ class AttemptTracker:
             if (loss := step.losses.get(step.main_loss or "")) is not None:
                 curve.first_loss, curve.last_loss = loss if curve.first_loss is None else curve.first_loss, loss
         if step.gained is not None:
-            advances = max(1, step.count_since(step.position - step.gained))
+            advances = max(1, step.shown)
             attempt.advances += advances
             self._steps_since_error += advances
             if self._steps_since_error > STEPS_AS_PROOF:  # other ranks print a few more

@@ -119,7 +119,7 @@ class LifecycleTracker:
 
     def note_step(self, step: Step, count: Count, now: float) -> None:
         if step.gained:
-            self._gains.append(step.gained // step.count_since(step.position - step.gained))
+            self._gains.append(step.gained // step.shown)
         if step.training and (work := self._work(count)) is not self.current.work:
             self.current = replace(self.current, work=work)
         if step.gained is None:

@@ -43,7 +43,7 @@ class _WindowPart(NamedTuple):
     """Some of a window's readings: rows of the stretch that came with a step, or else the step's own."""
 
     step: Step
-    rows: "Sequence[int] | None"
+    rows: Sequence[int] | None
     position_before: int
 
 
@@ -146,58 +146,43 @@ class _WindowedCurve:
         return windows
 
     def _take_stretch(self, step: Step, stretch: Stretch, losses: Column) -> Iterator[LossWindow]:
-        import numpy as np
-
-        is_new = np.isfinite(losses)
+        if not math.isfinite(losses[0]):  # in a stretch, all values of a column are finite or none is
+            return
+        rows: Sequence[int] = range(len(losses))
+        norms = stretch.lone_grad_norms if stretch.grad_norms is None else stretch.grad_norms
+        rates, lone = stretch.learning_rates, self._lone_values
         if (steps := stretch.steps) is not None:
-            is_new[1:] &= steps[1:] != steps[:-1]
-            is_new[0] &= steps[0] != self._last_step[0]
-            self._last_step = float(steps[-1]), self._last_step[1]
-        rows = np.flatnonzero(is_new)
-
-        def beside(column: "Column | None", lone: float | None) -> Column:
-            """A value for each of `rows`, or none. In a stretch they are all finite, or none is."""
-            if column is None:
-                column = np.full(0 if lone is None else len(rows), lone, float)
-            elif len(rows) != len(column):  # repeats are left out, or only some lines have the value
-                column = column[rows * len(column) // len(losses)]
-            return column if len(column) and math.isfinite(column[0]) else column[:0]
-
-        printed_norms = stretch.lone_grad_norms if stretch.grad_norms is None else stretch.grad_norms
-        norms = beside(printed_norms, self._lone_values.grad_norm)
-        rates = beside(stretch.learning_rates, self._lone_values.learning_rate)
+            is_new = steps != self._last_step[0]
+            is_new[1:] = steps[1:] != steps[:-1]
+            self._last_step = steps.item(-1), self._last_step[1]
+            if len(new_rows := is_new.nonzero()[0]) < len(losses):
+                rows = new_rows.tolist()
+        norms, rates = _beside(rows, losses, norms), _beside(rows, losses, rates)
         values, start = losses if len(rows) == len(losses) else losses[rows], 0
         while start < len(rows):
             end = min(len(rows), start + self._size - len(self._losses))
-            self._parts.append(_WindowPart(step, rows[start:end], self._position))  # type: ignore[arg-type]
-            if len(rates):
-                self._rates.append(float(rates[start:end].max()))
-            if end - start == self._size:
-                yield self._window(np.sort(values[start:end]), np.sort(norms[start:end]))
-            else:
-                self._losses += values[start:end].tolist()
-                self._norms += norms[start:end].tolist()
-                if len(self._losses) == self._size:
-                    yield self._close()
+            self._parts.append(_WindowPart(step, rows[start:end], self._position))
+            self._losses += values[start:end].tolist()
+            self._norms += _finite_part(norms, start, end, lone.grad_norm)
+            self._rates += _finite_part(rates, start, end, lone.learning_rate)
+            if len(self._losses) == self._size:
+                yield self._close()
             start = end
 
     def _close(self) -> LossWindow:
-        return self._window(sorted(self._losses), sorted(self._norms))
-
-    def _window(self, losses: "list[float] | Column", norms: "list[float] | Column") -> LossWindow:
-        """Ends the current window, given its losses and gradient norms in ascending order."""
+        losses, norms = sorted(self._losses), sorted(self._norms)
         size, last = len(losses), self._parts[-1]
-        low, high = float(losses[size // 4]), float(losses[-1 - size // 4])
-        self._may_rise = self._may_rise or bool(losses[0] < 0)
+        low, high = losses[size // 4], losses[-1 - size // 4]
+        self._may_rise = self._may_rise or losses[0] < 0
         window = LossWindow(
             origin=self._origin,
             name=self._name,
             stage=self.stage,
             size=size,
             low=low,
-            level=float(losses[(size - 1) // 2]) / 2 + float(losses[size // 2]) / 2,
+            level=losses[(size - 1) // 2] / 2 + losses[size // 2] / 2,
             high=high,
-            grad_norm=float(norms[(len(norms) - 1) // 2]) if len(norms) else None,
+            grad_norm=norms[(len(norms) - 1) // 2] if norms else None,
             learning_rate=max(self._rates, default=None),
             position=last.step.position if last.rows is None else _position_of(last, last.rows[-1]),
             may_rise=self._may_rise,
@@ -227,13 +212,29 @@ def _add_finite(values: list[float], value: float | None) -> None:
         values.append(value)
 
 
+def _beside(rows: Sequence[int], losses: Column, column: "Column | None") -> "Column | None":
+    """A value for each of those rows of the losses, even if only some of their lines have one."""
+    if column is None or len(column) == len(rows):
+        return column
+    return column[[row * len(column) // len(losses) for row in rows]]
+
+
+def _finite_part(column: "Column | None", start: int, end: int, lone: float | None) -> list[float]:
+    """Where there is no column, the lone value stands for each row."""
+    if column is not None:
+        values: list[float] = column[start:end].tolist()
+    else:
+        values = [] if lone is None else [lone] * (end - start)
+    return values if values and math.isfinite(values[0]) else []
+
+
 def _position_of(part: _WindowPart, row: int) -> int:
     """Losses that were printed without their steps are taken to be evenly spaced."""
     step, stretch = part.step, part.step.earlier or Stretch()
-    if stretch.steps is not None and step.number is not None and math.isfinite(stretch.steps[row]):
-        return step.position - step.number + int(stretch.steps[row])
+    if stretch.steps is not None and step.number is not None and math.isfinite(number := stretch.steps.item(row)):
+        return step.position - step.number + int(number)
     count = 1 if stretch.losses is None else len(stretch.losses) + 1
-    return part.position_before + round((step.position - part.position_before) * (int(row) + 1) / count)
+    return part.position_before + round((step.position - part.position_before) * (row + 1) / count)
 
 
 def _points_of(part: _WindowPart, name: str) -> Iterator[LossPoint]:

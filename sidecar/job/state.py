@@ -121,7 +121,7 @@ class JobState:
         is_first = not attempt.steps.steps_total
         step = attempt.steps.resolve(reading, self.now)
         if is_first and step.gained and attempt.number > 1 and attempt.start == "launch":
-            step = replace(step, gained=1)  # it resumes from a checkpoint, whose steps have been counted
+            step = replace(step, gained=1, shown=1)  # it resumes from a checkpoint, whose steps have been counted
         if attempt.steps.steps_total is not None:
             self.steps_total = (self.steps_total or 0) + (step.gained or 0)
         if step.gained is not None:

@@ -75,8 +75,8 @@ class StepCounter:
     def _take_stretch(self, stretch: Stretch, name: str) -> None:
         """Steps only grow in a stretch, so the last few say all. With none, each new loss is a step."""
         if stretch.steps is not None:
-            last_steps = (int(step) for step in stretch.steps[-_STRETCH_TAIL:].tolist() if step < MAX_COUNTER)
-            for step in list(dict.fromkeys(last_steps))[-LATE_RANK_READINGS:]:
+            last_steps = [step for step in dict.fromkeys(stretch.steps[-_STRETCH_TAIL:].tolist()) if step < MAX_COUNTER]
+            for step in map(int, last_steps[-LATE_RANK_READINGS:]):
                 if self.step is not None and step > self.step:
                     self.count, self.step = self.count + step - self.step, step
                     self._recent.append(step)

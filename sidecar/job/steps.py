@@ -49,6 +49,8 @@ class Step(Observation, frozen=True, kw_only=True):
     """Grows when its origin counts epochs afresh, or has another number of steps to go."""
     gained: int | None
     """The training steps that are new with it: 0 if only an evaluation or a value moved, None if nothing did."""
+    shown: int
+    """How many of those steps were printed, on its own line and in its stretch."""
     losses: dict[str, float]
     main_loss: str | None
     """The name of the loss that the run's progress shows."""
@@ -69,14 +71,7 @@ class Step(Observation, frozen=True, kw_only=True):
 
     def count_since(self, position: int) -> int:
         """How many different steps beyond that position this one and its stretch tell of."""
-        earlier, new = self.earlier, self.position - position
-        if earlier is None or new <= 1:
-            return 1 if new > 0 else 0
-        if earlier.steps is None or self.number is None:
-            values = earlier.grad_norms if earlier.losses is None else earlier.losses
-            return min(new, 1 if values is None else len(values) + 1)
-        steps = earlier.steps[(earlier.steps > self.number - new) & (earlier.steps < self.number)]
-        return 2 + int((steps[1:] != steps[:-1]).sum()) if len(steps) else 1
+        return _count_printed(self.position - position, self.number, self.earlier)
 
     @property
     def evidence(self) -> Evidence:
@@ -91,6 +86,17 @@ class Step(Observation, frozen=True, kw_only=True):
         if not _BAR.search(self.printed.text):
             return None
         return float(rate[1]) if (rate := _RATE.search(self.printed.text)) else 0.0
+
+
+def _count_printed(last: int, number: int | None, earlier: Stretch | None) -> int:
+    """Of the `last` steps up to the one with this number."""
+    if earlier is None or last <= 1:
+        return 1 if last > 0 else 0
+    if (steps := earlier.steps) is None or number is None:
+        values = earlier.grad_norms if earlier.losses is None else earlier.losses
+        return min(last, 1 if values is None else len(values) + 1)
+    steps = steps[(steps > number - last) & (steps < number)]
+    return 2 + len((steps[1:] != steps[:-1]).nonzero()[0]) if len(steps) else 1
 
 
 class Count(NamedTuple):
@@ -184,6 +190,7 @@ class StepTracker:
             epoch=place.epoch,
             stage=place.stage,
             gained=gained,
+            shown=_count_printed(gained or 0, place.number, reading.earlier),
             losses=reading.losses,
             main_loss=self._values.main_loss,
             grad_norm=reading.grad_norm,

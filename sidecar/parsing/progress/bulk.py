@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from cachetools import LRUCache
@@ -50,7 +50,7 @@ class _Part:
     def __init__(self, lines: ShapedLines, table: ShapeTable, starts: Rows, shapes: Rows) -> None:
         self._lines, self._starts, self.shapes = lines, starts, shapes
         self.facts, self._spellings, self.kinds = table.facts(), table.spellings(), list(table.kinds)
-        self._has_field = self.facts.spellings[:, np.flatnonzero(np.bincount(shapes))].any(axis=1).tolist()
+        self._has_field = self.facts.spellings[:, np.flatnonzero(np.bincount(shapes))].max(axis=1)
 
     def values(self, field: str, rows: Rows) -> "Column | None":
         """That field of `NumberPlaces` on each of these lines, or NaN. None if no line of the part has it."""
@@ -270,7 +270,7 @@ def _merged(parts: Sequence[tuple[_LineSeries, slice]]) -> _LineSeries:
     """Those rows of several series, in the order of their lines. A step or an epoch that some lack is NaN there."""
     lines = np.concatenate([one.lines[rows] for one, rows in parts])
     order = lines.argsort()
-    merged = {}
+    merged: dict[str, Any] = {}
     for field in {field for one, _ in parts for field in one.key.kind.fields} - {"total_steps"}:
         values, is_printed, end = np.full(len(lines), np.nan), np.zeros(len(lines), bool), 0
         for one, rows in parts:
@@ -278,4 +278,4 @@ def _merged(parts: Sequence[tuple[_LineSeries, slice]]) -> _LineSeries:
             if (column := getattr(one.columns, field)) is not None:
                 values[start:end], is_printed[start:end] = column[rows], True
         merged[field] = values[order if field in ("step", "epoch") else order[is_printed[order]]]
-    return _LineSeries(parts[0][0].key, lines[order], Columns(len(lines))._replace(**merged))
+    return _LineSeries(parts[0][0].key, lines[order], Columns(len(lines), **merged))

@@ -272,8 +272,8 @@ def _value(text: str, span: Span | None) -> float | None:
 
 
 def _named_values(text: str, places: tuple[tuple[Span | str, Span], ...]) -> dict[str, float]:
-    return {
-        name if isinstance(name, str) else text[name[0] : name[1]]: value
-        for name, span in places
-        if (value := _value(text, span)) is not None
-    }
+    values = {}
+    for name, (start, end) in places:
+        if (value := read_logged_number(text[start:end])) is not None:
+            values[name if isinstance(name, str) else text[name[0] : name[1]]] = value
+    return values
