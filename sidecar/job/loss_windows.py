@@ -162,9 +162,9 @@ class _WindowedCurve:
         while start < len(rows):
             end = min(len(rows), start + self._size - len(self._losses))
             self._parts.append(_WindowPart(step, rows[start:end], self._position))
-            self._losses += values[start:end].tolist()
+            self._losses += _finite_part(values, start, end, None)
             self._norms += _finite_part(norms, start, end, lone.grad_norm)
-            self._rates += _finite_part(rates, start, end, lone.learning_rate)
+            self._rates += _finite_part(rates, start, end, lone.learning_rate)[-1:]
             if len(self._losses) == self._size:
                 yield self._close()
             start = end
@@ -220,12 +220,13 @@ def _beside(rows: Sequence[int], losses: Column, column: "Column | None") -> "Co
 
 
 def _finite_part(column: "Column | None", start: int, end: int, lone: float | None) -> list[float]:
-    """Where there is no column, the lone value stands for each row."""
-    if column is not None:
-        values: list[float] = column[start:end].tolist()
-    else:
-        values = [] if lone is None else [lone] * (end - start)
-    return values if values and math.isfinite(values[0]) else []
+    """In ascending order, since NumPy sorts far faster. With no column, the lone value stands for each row."""
+    if column is None:
+        return [lone] * (end - start) if lone is not None and math.isfinite(lone) else []
+    part = column[start:end].copy()
+    part.sort()
+    values: list[float] = part.tolist()
+    return values if math.isfinite(values[0]) else []
 
 
 def _position_of(part: _WindowPart, row: int) -> int:

@@ -13,7 +13,7 @@ from sidecar.parsing.log import LogParser
 
 MAX_OPEN_LOGS = 512
 BAR_QUIET_SECONDS = 0.3
-TRACEBACK_QUIET_SECONDS = 1.5
+TRACEBACK_QUIET_SECONDS = 2.0
 """After this long without output, an unfinished traceback is taken as it stands. It outlasts a batch of the relay."""
 
 

@@ -3,8 +3,9 @@
 import re
 
 from sidecar.model import Kind
+from sidecar.rules.patterns import compiled
 
-_MARGIN = b"sidecar: "
+_MARGIN = compiled("sidecar: ")  # RE2 finds plain text several times faster than `in`
 _KIND = "|".join(Kind)
 _HEADING = r"(?=.{13}[ ]{2}[^ ])[A-Z][a-z]+(?: [a-z]+){0,2}  "
 """A verdict's row starts with a heading, padded to 15 columns."""
@@ -48,7 +49,7 @@ class OwnLineRemover:
     def remove(self, lines: bytes) -> bytes:
         """`lines` are whole: the last byte is a line break."""
         self.removed = []
-        if not self._latest and _MARGIN not in lines:
+        if not self._latest and not _MARGIN.search(lines):
             return lines
         lines = b"\n" + lines
         kept: list[bytes] = []

@@ -49,7 +49,7 @@ class _Part:
 
     def __init__(self, lines: ShapedLines, table: ShapeTable, starts: Rows, shapes: Rows) -> None:
         self._lines, self._starts, self.shapes = lines, starts, shapes
-        self.facts, self._spellings, self.kinds = table.facts(), table.spellings(), list(table.kinds)
+        self.facts, self._spellings, self.kinds = table.facts(), table.spellings, list(table.kinds)
         self._has_field = self.facts.spellings[:, np.flatnonzero(np.bincount(shapes))].max(axis=1)
 
     def values(self, field: str, rows: Rows) -> "Column | None":

@@ -1,13 +1,13 @@
 """Takes the values of all of a block's lines with array arithmetic. A shape says where their digits stand."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sidecar.observations.stretch import Column
-from sidecar.parsing.progress.shape_table import Integers, ShapeTable, Spellings
-from sidecar.parsing.progress.shapes import MAX_BULK_NUMBER_CHARS
+from sidecar.parsing.progress.shape_table import Integers, ShapeTable, Spelling
 from sidecar.parsing.stretches import Rows
 
 Bytes = NDArray[np.uint8]
@@ -21,10 +21,9 @@ class ShapedLines:
 
     def __init__(self, data: bytes, table: ShapeTable) -> None:
         text = np.frombuffer(data, np.uint8)
-        self._digits = np.empty(len(text) + MAX_BULK_NUMBER_CHARS, np.uint8)  # a slice may reach past the last line
-        digits = np.subtract(text, _ZERO, out=self._digits[: len(text)])
-        digits *= (digits < 10).view(np.uint8)
-        shaped = text - digits
+        self._digits = text - _ZERO
+        self._digits *= (self._digits < 10).view(np.uint8)
+        shaped = text - self._digits
         self.ends: Rows = np.flatnonzero(text == _NEWLINE) + 1
         self.starts: Rows = np.concatenate([[0], self.ends[:-1]])
         numbers = _shapes_by_length(shaped, self.starts, self.ends - self.starts, table)
@@ -32,22 +31,25 @@ class ShapedLines:
             numbers = np.fromiter(map(table.__getitem__, io.BytesIO(shaped.data)), np.intp, len(self.ends))
         self.shape_numbers: Rows = numbers
 
-    def numbers(self, offsets: Rows, spelt: Integers, spellings: Spellings) -> Column:
+    def numbers(self, offsets: Rows, spelt: Integers, spellings: Sequence[Spelling]) -> Column:
         """The number at each offset, given the number of its spelling."""
         used = np.flatnonzero(np.bincount(spelt))
-        width = int(spellings.width[used].max())
-        digits = _slices(self._digits, offsets, width).astype(float)
-        own = used if len(used) == 1 else spelt
+        if len(used) == 1:
+            return self._numbers_spelt(offsets, spellings[used[0]])
+        values = np.empty(len(offsets))
+        for number in used.tolist():
+            rows = np.flatnonzero(spelt == number)
+            values[rows] = self._numbers_spelt(offsets[rows], spellings[number])
+        return values
 
-        def integers(weights: Column) -> Column:
-            weights = np.ascontiguousarray(weights[:, :width]).take(own, axis=0)
-            result: Column = digits @ weights[0] if len(own) == 1 else np.einsum("ij,ij->i", digits, weights)
-            return result
-
-        values = integers(spellings.weights)
-        if spellings.has_exponent[used].any():
-            values *= 10.0 ** integers(spellings.exponent_weights)
-        return values * spellings.multiplier[own] / spellings.divisor[own] + spellings.constant[own]
+    def _numbers_spelt(self, offsets: Rows, spelling: Spelling) -> Column:
+        if spelling.constant is not None:
+            return np.full(len(offsets), spelling.constant)
+        digits = _slices(self._digits, offsets, len(spelling.worths)).astype(float)
+        values: Column = digits @ spelling.worths
+        if spelling.exponent_worths is not None:
+            values *= 10.0 ** (digits @ spelling.exponent_worths)
+        return values * spelling.unit if abs(spelling.unit) >= 1 else values / round(1 / spelling.unit)
 
 
 def _slices(data: Bytes, offsets: Rows, length: int) -> Bytes:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sidecar.observations.stretch import Column
 from sidecar.parsing.numbers import is_non_finite, read_logged_number
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.shapes import (
-    MAX_BULK_NUMBER_CHARS,
     LineKind,
     NumberPlaces,
     Shape,
@@ -24,7 +24,6 @@ _BYTES_PER_ENTRY = 400
 _PARTS = re.compile(r"(?P<whole>[^.eE]*)(?P<fraction>[^eE]*)(?P<exponent>.*)")
 
 Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 
 class ShapeFacts(NamedTuple):
@@ -42,18 +41,16 @@ class ShapeFacts(NamedTuple):
     """These two have a row for each field of `NumberPlaces`."""
 
 
-class Spellings(NamedTuple):
-    """For each spelling, how to get from its digits to its value."""
+class Spelling(NamedTuple):
+    """How to get the value of any number that has one shape, such as `-0.000e-00`."""
 
-    width: Floats
-    multiplier: Floats
-    divisor: Floats
-    constant: Floats
-    """NaN or infinity for a spelling that has no digits, and NaN for the absent spelling 0."""
-    has_exponent: Floats
-    weights: Floats
-    exponent_weights: Floats
-    """These two hold what the digit at each place is worth."""
+    worths: Column
+    """What the digit at each place is worth, if the mantissa is read as one integer."""
+    unit: float = 1.0
+    """The sign and the worth of the mantissa's last digit: `-0.01k` is -10."""
+    exponent_worths: "Column | None" = None
+    constant: float | None = None
+    """Set if it has no digits to read."""
 
 
 class ShapeTable(dict[bytes, int]):
@@ -69,7 +66,7 @@ class ShapeTable(dict[bytes, int]):
         self._under_headers: dict[tuple[int, Header], int] = {}
         self.kinds: dict[LineKind | None, int] = {None: 0}
         self._spelling_numbers = {"": 0}
-        self._spellings = array("d", _weights_of(""))
+        self.spellings = [Spelling(np.empty(0), constant=np.nan)]
         self._add(Shape(), b"")
 
     def __missing__(self, line: bytes) -> int:
@@ -95,10 +92,6 @@ class ShapeTable(dict[bytes, int]):
         columns = np.array(self._facts).reshape(len(self._numbers), -1).T
         return ShapeFacts._make([*columns[: -2 * fields], columns[-2 * fields : -fields], columns[-fields:]])
 
-    def spellings(self) -> Spellings:
-        rows, width = np.array(self._spellings).reshape(len(self._spelling_numbers), -1), MAX_BULK_NUMBER_CHARS
-        return Spellings._make([*rows[:, : -2 * width].T, rows[:, -2 * width : -width], rows[:, -width:]])
-
     def _add(self, shape: Shape, data: bytes) -> int:
         facts = (
             shape.is_landmark,
@@ -122,25 +115,19 @@ class ShapeTable(dict[bytes, int]):
     def _number_of_spelling(self, spelling: str) -> int:
         if spelling not in self._spelling_numbers:
             self._spelling_numbers[spelling] = len(self._spelling_numbers)
-            self._spellings.extend(_weights_of(spelling))
+            self.spellings.append(_read_spelling(spelling))
         return self._spelling_numbers[spelling]
 
 
-def _weights_of(spelling: str) -> list[float]:
-    """One entry of `Spellings`, for a number's own shape such as `-0.000e-00`."""
+def _read_spelling(spelling: str) -> Spelling:
     parts = _PARTS.fullmatch(spelling)
-    if not spelling or is_non_finite(spelling) or parts is None:
-        constant = read_logged_number(spelling)
-        return [1, 1, 1, np.nan if constant is None else constant, 0, *_worths(""), *_worths("")]
+    if is_non_finite(spelling) or parts is None:
+        return Spelling(np.empty(0), constant=read_logged_number(spelling))
     mantissa, exponent = parts["whole"] + parts["fraction"], parts["exponent"]
-    # With its last digit a 1, the spelling gives the sign and the worth of that digit: `-0.01k` is -10.
     unit = read_logged_number("1".join(mantissa.rsplit("0", 1))) or 1
-    scale = (unit, 1) if abs(unit) >= 1 else (1, round(1 / unit))
-    exponent_worths = [-worth if "-" in exponent else worth for worth in _worths(" " * len(mantissa) + exponent)]
-    return [len(spelling), *scale, 0, bool(exponent), *_worths(mantissa), *exponent_worths]
+    exponent_worths = _worths(exponent.rjust(len(spelling))) * (-1 if "-" in exponent else 1) if exponent else None
+    return Spelling(_worths(mantissa.ljust(len(spelling))), unit, exponent_worths)
 
 
-def _worths(spelling: str) -> list[float]:
-    """What a digit is worth at each place, if all the digits are read as one integer."""
-    worths = [10.0 ** spelling.count("0", at + 1) if mark == "0" else 0.0 for at, mark in enumerate(spelling)]
-    return worths + [0.0] * (MAX_BULK_NUMBER_CHARS - len(worths))
+def _worths(spelling: str) -> Column:
+    return np.array([10.0 ** spelling.count("0", at + 1) if mark == "0" else 0 for at, mark in enumerate(spelling)])

@@ -18,8 +18,8 @@ from sidecar.rules.progress import ProgressMeaning
 
 MAX_CACHED_SHAPES, MAX_CACHED_LONG_SHAPES = 4096, 64
 LONG_SHAPE_BYTES = 1024
-MAX_BULK_NUMBER_CHARS = 40
 
+_MAX_BULK_NUMBER_CHARS = 40
 _HEADING_CHARS = 160
 _LATER_DECIMALS = re.compile(r"""\.0(?<=0\.0)(0+)(?=[\s,"')}\]e]|$)""")
 _NUMBER_NEAR_A_LOSS = re.compile(r"loss.{0,40}(?:0\.0|\bnan\b|\binf\b)")
@@ -181,7 +181,7 @@ def _understand(text: str, header: Header, formats: ProgressFormats) -> Shape:
 
 
 def _place(text: str, span: Span | None) -> NumberPlace | None:
-    if span is None or span[1] - span[0] > MAX_BULK_NUMBER_CHARS:
+    if span is None or span[1] - span[0] > _MAX_BULK_NUMBER_CHARS:
         return None
     return NumberPlace(len(text[: span[0]].encode()), text[span[0] : span[1]])
 
@@ -207,7 +207,7 @@ def _for_bulk(shape: Shape, text: str) -> Shape:
     if places.count(None) > spans.count(None):
         return shape
     if digits := places.name_digits:
-        spelling = re.sub(b"[^0]", b",", digits.spelling.encode()[:MAX_BULK_NUMBER_CHARS]).decode()
+        spelling = re.sub(b"[^0]", b",", digits.spelling.encode()).decode()
         places = places._replace(name_digits=digits._replace(spelling=spelling))
     watched = [span for _, span in (*losses, *layout.unnamed)]
     fields = tuple(field for field, span in zip(VALUE_FIELDS, values, strict=True) if span)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.model import Kind
 from sidecar.parsing.lines.block import Block
 from sidecar.parsing.numbers import TO_SHAPE
-from sidecar.parsing.progress import reader
+from sidecar.parsing.progress import reader, shape_table, shapes
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.reader import ProgressReader
 from sidecar.parsing.progress.shapes import analyse_shape, shape_filter
@@ -107,6 +107,41 @@ def test_a_loss_scale_that_collapses_among_routine_overflows_is_reported_as_line
     assert "from 1024" in incidents(report, Kind.NAN_GRADIENT)[0].summary
 
 
+@pytest.mark.parametrize("steps_between, fails", [(1, True), (20, False)])
+def test_overflows_at_the_lowest_scale_count_only_while_no_clean_steps_come_between(steps_between, fails):
+    overflow = "Gradient overflow. Skipping step, reducing loss scale to 1\n"
+    ends = [300 + n * steps_between for n in range(60)]
+    log = steps(0, 300) + "".join(overflow + steps(*span) for span in pairwise(ends))
+    with in_bulk():
+        report = scan(log)
+    with line_by_line():
+        assert report == scan(log)
+    assert bool(incidents(report, Kind.NAN_GRADIENT)) == fails
+
+
+@pytest.mark.parametrize("mode", [in_bulk, line_by_line])
+def test_lines_that_differ_only_in_their_decimals_are_analysed_once_and_each_value_is_exact(mode):
+    chance = random.Random(1)
+    rows = [[round(2 + chance.random(), chance.randint(1, 14)) for _ in range(4)] for _ in range(300)]
+    line = "{{'étape': {}, 'loss': {}, 'grad_norm': {}, 'learning_rate': {}e-05, 'step': {n}}}\n"
+    log = "".join(line.format(*row, n=100 + n) for n, row in enumerate(rows))
+    with mode(), mock.patch.object(shapes, "layouts_of", wraps=shapes.layouts_of) as analyse:
+        found = [one for _, one in ProgressReader("log", ProgressFormats(RULES)).read(Block("log", log.encode()))]
+    assert analyse.call_count == 1
+    assert all_values(found, "losses", lambda r: r.losses["loss"]) == [row[1] for row in rows]
+    assert all_values(found, "grad_norms", lambda r: r.grad_norm) == [row[2] for row in rows]
+    assert all_values(found, "steps", lambda r: r.step) == list(range(100, 400))
+
+
+def test_a_log_with_more_shapes_than_are_remembered_has_the_same_report():
+    chunks = [steps(n, n + 200) + f"saved {'x' * n}\n" for n in range(0, 1000, 200)] + [steps(1000, 1200, "nan")]
+    with in_bulk(), mock.patch.object(shape_table, "MAX_TABLE_BYTES", 0):
+        report = scan(*chunks)
+    with line_by_line():
+        assert report == scan(*chunks)
+    assert report.root_cause.step == 1000
+
+
 def test_a_live_flood_gives_its_last_step_at_once():
     replay = Replay()
     replay.print(steps(0, 20_000), end="")
@@ -127,8 +162,8 @@ def test_losses_whose_names_differ_only_in_digits_are_different_curves():
 def test_the_quick_filter_passes_every_known_line_that_says_anything():
     samples = [sample for rule in RULES for sample in rule.matches]
     lines = [*(FIXTURES / "progress/formats.txt").read_bytes().splitlines(), *map(str.encode, samples)]
-    shapes = {line.translate(TO_SHAPE) for line in lines if not line.startswith(b"== ")}
-    analysed = {data: analyse_shape(data, (), FORMATS) for data in shapes if not shape_filter(FORMATS)(data)}
+    known = {line.translate(TO_SHAPE) for line in lines if not line.startswith(b"== ")}
+    analysed = {data: analyse_shape(data, (), FORMATS) for data in known if not shape_filter(FORMATS)(data)}
     assert [data for data, shape in analysed.items() if shape.kind or shape.is_landmark or shape.may_be_row] == []
     assert not shape_filter(FORMATS)(b"0000-00-00 00:00:00 INFO fetched shard 0f0a in 0.0 s")
 
