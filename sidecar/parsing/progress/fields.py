@@ -38,6 +38,10 @@ _LOSS_BEFORE_COUNTER = re.compile(
     r"(?i)(.*(?:loss|cost))(?: \([\w ]+\))?,? (?:at|after|for|in|of|on|@) (?:[a-z]+[ _])?"
     r"(?:step|iter\w*|epoch|batch)(?: is)?\W*$"
 )
+# The 1 of `loss-1 0.5` and `loss 1: 0.5` is part of the name.
+_NUMBERED_LOSS = re.compile(r"oss(?:-(?=00?[:= ])| (?=0[:=]))(?=0++[:= ]{1,3}-?(?:0++\.0|nan|inf))")
+_NAME_LIST = re.compile(r"[\s:\]|-]*+(?P<names>[\w ]{1,40}(?:, ?[\w ]{1,40}){1,7})[:=] ?[(\[]?")
+_TAG_AFTER_A_VALUE = re.compile(r" ?[(\[](?P<split>[A-Za-z]{3,10})(?: set)?[)\]]\s*+(?:$|[,;|])")
 _DURATION_OR_SHARE = re.compile(r"(?: ?[mµu]?s|m|%)(?![\w:=])")
 _THOUSANDS = re.compile(r"[kKM](?![A-Za-z])")
 _NEXT_TO_THE_EPOCH = re.compile(r"[\])]?[ ,:|-]{0,4}[\[(]? {0,9}")
@@ -49,8 +53,8 @@ _LIKELY_TERM = re.compile(
     r"|(?:train(?:ing)?[ _/-])?(?:ppl|perplexity|err(?:or)?|objective|bp[bcd])|rmse|train(?:ing)?|trn|[jl]|误差"
 )
 _LIST_OF_LOSSES = re.compile(
-    r"(?i)(?P<name>\w*(?:losses|loss(?:_dict|_terms)?(?=\W{1,5}\{)))['\"]? ?"
-    r"[-:=({][\s:=({'\"]*+[\w /.-]{1,40}['\"]? ?[:=]? ?$"
+    r"(?i)(?P<name>\w*(?:losses|loss(?:_dict|_terms)?(?=\W{1,5}\{|: \[\w+: )))['\"]? ?"
+    r"[-:=({][\s:=({\['\"]*+[\w /.-]{1,40}['\"]? ?[:=]? ?$"
 )
 # Figures that are undefined now and then in a healthy run, or that no update depends on.
 _NOT_A_LOSS = re.compile(
@@ -122,12 +126,14 @@ def fields_of(shape: str, formats: ProgressFormats) -> tuple[str, list[Field]]:
     """The shape with its noise masked, and its numbers in order."""
     text, fields = _fields_by_rule(formats.overwritten(ProgressMeaning.COLOUR, shape, " "), formats)
     text = formats.overwritten(ProgressMeaning.WRAPPER, text, " ")
-    text = formats.overwritten(ProgressMeaning.NOISE, text, MASK)
+    text = _NUMBERED_LOSS.sub("oss_", formats.overwritten(ProgressMeaning.NOISE, text, MASK))
     for token in _TOKEN.finditer(text):
         total = token.span("total") if token["total"] else None
         fields.append(Field(*token.span(), value=token.span("count" if total else "value"), total=total))
     fields.sort(key=attrgetter("start"))
     _name_by_label(text, fields)
+    _name_in_order(text, fields)
+    _apply_tags_after_losses(text, fields)
     _name_losses_before_counters(text, fields)
     _name_counters_by_position(text, fields)
     _name_listed_losses(text, fields)
@@ -190,6 +196,34 @@ def _fits(meaning: NameMeaning, text: str, field: Field) -> bool:
         return False  # `Time for one epoch: 129.5 secs`, but not `epoch 3 secs 129.5` or `epoch 3 min loss`
     is_whole = "." not in value.rstrip(".") or "e+" in value or _THOUSANDS.match(text, field.end) is not None
     return is_whole or meaning.preference == 0
+
+
+def _name_in_order(text: str, fields: list[Field]) -> None:
+    """`epoch, loss: 3 0.5`: first all the names, and then as many values."""
+    for at, first in enumerate(fields):
+        if "," not in first.label or not (found := _NAME_LIST.fullmatch(first.label)):
+            continue
+        names = found["names"].split(",")
+        values, labels = fields[at : at + len(names)], [read_label(name) for name in names]
+        if len(values) < len(names) or any(field.label.strip(" ,") for field in values[1:]):
+            continue
+        meaning = labels[0].meaning
+        if meaning is None or (meaning.quantity in COUNTERS and not _is_whole(text, first)):
+            continue
+        start = first.start - len(first.label) + found.start("names")
+        for name, label, field in zip(names, labels, values, strict=True):
+            field.meaning, field.form = None, Form.UNNAMED
+            field.held_out = label.training is False or (field.held_out and not any(n.training for n in labels))
+            field.take(label, start, label.meaning)
+            start += len(name) + 1
+
+
+def _apply_tags_after_losses(text: str, fields: list[Field]) -> None:
+    """`loss 0.7 (validation)`. A tag with more behind it may speak of that instead."""
+    for field in fields:
+        if field.is_a(Quantity.LOSS) and (tag := _TAG_AFTER_A_VALUE.match(text, field.end)):
+            split = tag["split"].lower()
+            field.held_out = split in VALIDATION_WORDS or (field.held_out and split not in TRAINING_WORDS)
 
 
 def _name_losses_before_counters(text: str, fields: list[Field]) -> None:
