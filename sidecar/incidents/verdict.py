@@ -42,7 +42,7 @@ def verdict_of(
     launch = shown[max((at for at, attempt in enumerate(shown) if attempt.start == "launch"), default=0) :]
     last = numbers[current.number]
     is_sweep = _is_sweep(launch, live=live)
-    process_failed = bool(exit_code) or any(i.failing and i.kind not in LEARNING_KINDS for i in own[last])
+    process_failed = bool(exit_code) or any(_ends_a_study(incident, current) for incident in own[last])
     if is_sweep and finished and all(attempt.number in roots for attempt in launch):
         deciding = {attempt.number for attempt in launch}
     else:
@@ -81,6 +81,14 @@ def as_detected(incident: Incident, attempts: Sequence[Attempt]) -> Incident:
     if any(attempt.root_cause_id == incident.id for attempt in attempts) and not incident.failing:
         return replace(incident, severity=Severity.CRITICAL, resolved=False, resolved_at=None, notify=None)
     return incident
+
+
+def _ends_a_study(incident: Incident, trial: AttemptState) -> bool:
+    if not incident.failing:
+        return False
+    if incident.from_log and (trial.has_crash or trial.was_closed):
+        return trial.has_crash
+    return incident.kind not in LEARNING_KINDS
 
 
 def _shown_numbers(attempts: Sequence[AttemptState]) -> dict[int, int]:

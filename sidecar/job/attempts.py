@@ -51,6 +51,10 @@ class AttemptState:
         self.has_errors = False
         self.has_exit = False
         """The log has reported the end of one of its processes."""
+        self.has_crash = False
+        """An error of its own has ended a process."""
+        self.was_closed = False
+        """A study has said that this trial is over, so it has outlived the trial's errors."""
         self.is_guess = False
         """Only a line that looks like a start began it, as the first of an evaluation may."""
         self.ended_at: datetime | None = None
@@ -83,6 +87,7 @@ class AttemptTracker:
         self.current = AttemptState(1, "launch")
         self.all = {1: self.current}
         self._by_name: dict[str, AttemptState] = {}
+        self._by_settings: FIFOCache[str, str] = FIFOCache(MAX_ATTEMPTS)
         self._announced: tuple[Start, str | None] | None = None
         self._after_error: Start | None = None
         """How a next attempt would start: an error since the last step has ended the process, or only a function."""
@@ -170,7 +175,10 @@ class AttemptTracker:
         if finding.fatality == "handled" or finding.exit_code == 0:
             return
         is_traceback = finding.traceback_origin in ("top", "inside")
-        is_of_announced = self._announced == ("launch", None) and self._is_new_failure(finding)
+        is_new = self._is_new_failure(finding)
+        is_of_announced = self._announced == ("launch", None) and is_new
+        if is_new and self.current.start == "launch":
+            self.current.is_guess = False  # it has begun like the last one, and has now ended by itself
         self._last_error, self._proving_line = finding, None
         if self._announced and (self._announced[1] or is_of_announced):
             self._begin(*self._announced)
@@ -178,6 +186,7 @@ class AttemptTracker:
             self._begin("launch")  # what was stopped had started after the last process ended
         self.current.has_errors, self._steps_since_error = True, 0
         self.current.has_exit |= bool(finding.exit_code)
+        self.current.has_crash |= finding.traceback_origin == "top" or bool(finding.exit_code)
         if finding.traceback_origin == "top" or finding.exit_code or finding.fatality == "fatal":
             self._after_error, self._alive_after_error = "launch", False
         elif (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
@@ -209,14 +218,19 @@ class AttemptTracker:
                 if self._announced == ("launch", None):
                     self._begin("launch")
                 self._announced = "launch", None
+            case "trial" if milestone.settings and not name:
+                if (known := self._by_settings.get(milestone.settings)) in self._by_name:
+                    self._enter(known, announced=True)
             case "trial" if name not in self._by_name:
                 self._announced = "trial", name
+                if name and milestone.settings:
+                    self._by_settings[milestone.settings] = name
             case "trial_ended" if name:
                 if name not in self._by_name and current.name is None:
                     self._name(current, name, announced=True)
                 elif name not in self._by_name:
                     self._begin("trial", name)
-                self._announced = "trial", None
+                self._announced, self._by_name[name].was_closed = ("trial", None), True
 
     def _route_row(self, reading: Reading) -> AttemptState:
         """A file lags behind the log: its rows stay with their attempt until they start again, or pass its end."""

@@ -54,6 +54,10 @@ class Finding(Observation, frozen=True, kw_only=True):
     """True if something was not saved, which further steps do not mend."""
     traceback_origin: TracebackOrigin | None = None
     """Where its traceback starts: at the program's top level, further in, or in another thread or process."""
+    script: str | None = None
+    """The file at the top of its traceback, if that starts at the program's top level."""
+    precedes_flush: bool = False
+    """True if its process printed it and only then emptied its buffer, so that older output may follow."""
     supersedes: bool = False
     """True if it says what the plain exception with the same `traceback_id` really was."""
 
@@ -114,6 +118,8 @@ class Milestone(Observation, frozen=True, kw_only=True):
     means: Literal["recovered", "completed", "paused", "launch", "launch_ended", "trial", "trial_ended"]
     name: str | None = None
     """The trial's, such as "fold 2"."""
+    settings: str | None = None
+    """The trial's, by which a later message may refer to it."""
 
 
 class LoggedVerdict(Observation, frozen=True, kw_only=True):

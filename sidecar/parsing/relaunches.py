@@ -1,7 +1,10 @@
-"""Finds where a saved log starts again after a crash: a launch that is appended repeats the log's first lines."""
+"""Finds where a saved log starts again after a crash: a launch that is appended repeats the log's first lines.
+
+Where the log begins with its crash there are none, and only the same script failing in another way shows a launch.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from sidecar.observations import Observation
@@ -24,13 +27,14 @@ class RelaunchReader:
         """Of each of the first lines, the longest part that has no digits, and so no time."""
         self._lines_to_learn = OPENING_LINES
         self._crashed = False
+        self._last_crash: Finding | None = None
 
     def read(self, block: Block, findings: Sequence[tuple[int, Observation]]) -> list[tuple[int, Observation]]:
         crashes = [at for at, found in findings if isinstance(found, Finding) and _ends_a_process(found)]
         if self._lines_to_learn:
             self._learn_openings(block, crashes)
         if not self._openings:
-            return []
+            return list(self._launches_of_the_script(findings))
         starts = [0, *crashes] if self._crashed else crashes
         launches: list[tuple[int, Observation]] = []
         for start, end in zip(starts, [*starts[1:], len(block.data)], strict=False):
@@ -43,6 +47,15 @@ class RelaunchReader:
                 at = block.line_span(min(places))[0]
                 launches.append((at, Milestone(source=block.source, line=block.line_number(at), means="launch")))
         return launches
+
+    def _launches_of_the_script(self, findings: Sequence[tuple[int, Observation]]) -> Iterator[tuple[int, Milestone]]:
+        """Ranks fail in the same way, and a later program that fails for want of this one's output is another file."""
+        for at, found in findings:
+            if isinstance(found, Finding) and found.script and found.rank is None:
+                last, self._last_crash = self._last_crash, found
+                is_another = last and last.rule != found.rule and last.traceback_id != found.traceback_id
+                if last and is_another and last.script == found.script:
+                    yield at - 1, Milestone(source=found.source, line=found.line or 0, means="launch")
 
     def _learn_openings(self, block: Block, crashes: Sequence[int]) -> None:
         traceback = block.data.find(b"Traceback (")

@@ -249,3 +249,61 @@ def test_a_restarted_monitor_keeps_the_trials():
     second.print(SWEEPS["tagged"](2, first=10) + SWEEPS["tagged"](3))
     report = second.exit(0)
     assert (report.status, statuses(report)) == ("degraded", ["healthy", "failed", "healthy", "healthy"])
+
+
+def test_a_launch_that_fails_after_too_few_steps_to_prove_it_is_one_all_the_same():
+    report = scan(OPENING + MISSING + OPENING + "loss 0.9\nloss 0.8\n" + CRASH.format("KeyboardInterrupt"))
+    assert (report.root_cause.kind, report.root_cause.attempt) == (Kind.TERMINATED, 2)
+
+
+@pytest.mark.parametrize("size", [9, 10_000])
+@pytest.mark.parametrize(
+    ("then", "attempts", "cause"),
+    [
+        (CRASH.format("KeyError: 3"), 2, "KeyError"),
+        ("Loading the data\n" + CRASH.format("KeyboardInterrupt"), 2, "Ctrl-C"),
+        (CRASH.format("KeyError: 3").replace("train.py", "evaluate.py"), 1, "shard-7"),
+        (MISSING, 1, "shard-7"),
+        (RESET, 1, "shard-7"),
+    ],
+    ids=["another error", "a stop", "the next program", "another rank", "a rank that loses its peer"],
+)
+def test_a_log_that_begins_with_its_crash_is_relaunched_when_that_script_fails_anew(size, then, attempts, cause):
+    log = MISSING + then
+    report = scan(*(log[at : at + size] for at in range(0, len(log), size)))
+    assert len(report.attempts) == attempts and cause in report.root_cause.summary
+
+
+AS_MODULE = MISSING.replace("  File", '  File "<frozen runpy>", line 198, in _run_module_as_main\n  File')
+HYDRA_CRASH = (
+    "Error executing job with overrides: [{}]\n"
+    + MISSING.replace("<module>", "main")
+    + "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+)
+
+
+@pytest.mark.parametrize("crash", [AS_MODULE, HYDRA_CRASH.format("")], ids=["python -m", "hydra"])
+@pytest.mark.parametrize("flushed", [0, 30])
+def test_steps_that_a_dying_process_empties_from_its_buffer_are_no_recovery(crash, flushed):
+    assert "shard-7" in scan(steps(1, flushed) + crash + steps(flushed + 1, 90)).root_cause.summary
+
+
+def test_more_steps_than_a_buffer_holds_were_made_after_the_crash():
+    assert scan(AS_MODULE + steps(1, 900, line="step {step} loss {loss}")).root_cause is None
+
+
+def test_the_error_that_hydra_prints_after_all_jobs_belongs_to_the_job_with_those_overrides():
+    report = scan(sweep("hydra") + HYDRA_CRASH.format("'lr=0.1'"))
+    assert (report.status, statuses(report)) == ("failed", ["healthy", "failed", "healthy", "healthy"])
+
+
+@pytest.mark.parametrize(("then", "status"), [("", "degraded"), (CRASH.format("KeyError: 3"), "failed")])
+def test_the_last_trials_error_fails_a_study_only_if_optuna_raises_it_again(then, status):
+    failure = f"{STAMP} Trial 1 failed with parameters: {{}} because of the following error: KeyError(3).\n"
+    caught = CRASH.format("KeyError: 3").replace("<module>", "_run_trial")
+    report = scan(SWEEPS["optuna"](0) + steps(1, 9) + failure + caught + then)
+    assert (report.status, statuses(report)) == (status, ["healthy", "failed"])
+
+
+def test_a_nan_that_ends_the_process_fails_a_sweep():
+    assert scan(sweep("hydra", 3) + CRASH.format("ValueError: the loss is nan")).root_cause.kind is Kind.NAN_LOSS

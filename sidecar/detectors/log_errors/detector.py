@@ -318,7 +318,7 @@ class LogErrorDetector(Detector):
     def _came_after(self, step: Step, error: LoggedError) -> bool:
         """False if the step may be older than the error, or belongs to an orderly stop."""
         if not self.job.live:
-            return step.origin.source == error.latest.source
+            return step.origin.source == error.latest.source and not error.may_be_newer_than(step)
         if step.late:  # a dying job flushes its metrics files
             return self.job.now - error.seen_at > NEAR_SECONDS
         return not (self.job.lifecycle.stop_signal and error.kind is Kind.TERMINATED)

@@ -22,6 +22,8 @@ LATE_STEPS = 2
 """After a real failure, other ranks may still print this many."""
 GRACE_LINES, GRACE_SECONDS = 100, 120
 """A scheduler waits before it kills a job that it has stopped, and the job may print progress all that time."""
+BUFFER_BYTES = 8192
+"""How much of its output Python holds back when it writes to a file."""
 
 _SKIPPABLE = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_OOM})
 _OUT_OF_STEP = frozenset({Kind.COLLECTIVE_FAILURE, Kind.EXCEPTION})
@@ -217,6 +219,13 @@ class LoggedError:
         else:
             self._grace_used += step.count_since(step.position - gained) / GRACE_LINES
         return self._grace_used <= 1
+
+    def may_be_newer_than(self, step: Step) -> bool:
+        """For a step of a saved log: whether it may have lain in the buffer of the process that this error ended."""
+        printed, latest = step.printed, self.latest
+        if not latest.precedes_flush or step.bar_rate is not None:  # a bar is drawn at once
+            return False
+        return ((printed.line or 0) - (latest.line or 0)) * len(printed.text) <= BUFFER_BYTES
 
     def outcome_shown_by(self, milestone: Milestone, last_error_line: int) -> str | None:
         """Why the milestone shows that the job got past this error, if it does."""

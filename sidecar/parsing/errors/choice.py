@@ -17,6 +17,8 @@ from sidecar.rules.schema import AdviceRule, Rule
 MAX_KNOWN_STACKS = 32
 MAX_NAME_CHARS = 80
 
+_NOT_A_SETTING = re.compile(r"""[\s,'"]""")
+
 # On one line, "exception" is only ever the vaguest way to put it.
 _INNER_FIRST: dict[Kind, int] = {
     kind: place for place, kind in enumerate(k for k in CAUSAL_ORDER if k is not Kind.EXCEPTION)
@@ -112,7 +114,8 @@ def _milestone(matches: Sequence[tuple[Rule, dict[str, tuple[int, int]]]], line:
     for rule, spans in sorted(matches, key=lambda match: match[0].means == "recovered"):
         if rule.means != "nothing" and rule.means != "handled" and rule.means != "logged_traceback":
             name = _trial_name(line.masked_part(*spans["name"])) if "name" in spans else None
-            return Milestone(source=line.source, line=line.number, means=rule.means, name=name)
+            settings = _NOT_A_SETTING.sub("", line.masked_part(*spans["settings"])) if "settings" in spans else None
+            return Milestone(source=line.source, line=line.number, means=rule.means, name=name, settings=settings)
     return None
 
 

@@ -28,11 +28,14 @@ STRUCTURE = "|".join(
         "Last error:",
         tracebacks.IGNORED,
         tracebacks.OTHER_THREAD,
+        tracebacks.HYDRA_JOB,
     ]
 )
 """Lines that matter here although no rule matches them."""
 
-_OPENING = re.compile(f'(?P<ignored>{tracebacks.IGNORED})|(?P<thread>{tracebacks.OTHER_THREAD})|File "')
+_OPENING = re.compile(
+    f'(?P<ignored>{tracebacks.IGNORED})|(?P<thread>{tracebacks.OTHER_THREAD})|(?P<hydra>{tracebacks.HYDRA_JOB})|File "'
+)
 _FAILURE_TABLE_ROW = re.compile(r"\brank +: ([0-9]{1,6}) \(local_rank: ")
 _FIRST_FAILURE = "Root Cause (first observed failure)"
 _TAGS = re.compile(r"^(?: *\d+: |\[\w+\]:|\([^()]* pid=[^()]*\) )+")
@@ -127,7 +130,10 @@ class MessageReader:
         if (opening := _OPENING.search(line.text)) and (opening.lastgroup or not traceback):
             owner = line.rank
             traceback = Traceback(
-                next(self._ids), ignored=bool(opening["ignored"]), other_thread=bool(opening["thread"])
+                next(self._ids),
+                ignored=bool(opening["ignored"]),
+                other_thread=bool(opening["thread"]),
+                hydra=bool(opening["hydra"]),
             )
         if traceback:
             self._keep(owner, traceback)
@@ -258,6 +264,8 @@ class MessageReader:
             rank=traceback.spawned_rank if finding.rank is None else finding.rank,
             traceback_id=traceback.id,
             traceback_origin=traceback.origin,
+            script=traceback.script,
+            precedes_flush=traceback.precedes_flush,
             fatality=fatality,
             supersedes=supersedes,
         )

@@ -19,6 +19,8 @@ HEADER = re.compile(r"(?<!C\+\+ )Traceback \(most recent call last\)")
 IGNORED = r"Exception ignored (?:in|on|while)|Error in (?:atexit|sys\.exitfunc)|--- Logging error ---"
 _THREAD_STARTS = ("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed", "_serve")
 OTHER_THREAD = r"Exception in thread |exception was never retrieved"
+HYDRA_JOB = r"Error executing job with overrides"
+"""Hydra prints the traceback below this without its outer frames, and exits."""
 
 _LINK = re.compile(
     r"(?P<handling>During handling of the above)|(?P<cause>was the direct cause of the following)"
@@ -76,7 +78,7 @@ class Traceback:
     so a traceback is over only after a number of lines that do not belong, or at the start of a new log record.
     """
 
-    def __init__(self, id: int, *, ignored: bool = False, other_thread: bool = False) -> None:
+    def __init__(self, id: int, *, ignored: bool = False, other_thread: bool = False, hydra: bool = False) -> None:
         self.id = id
         self.frames: list[PrintedFrame] = []
         self.source = ""
@@ -94,7 +96,7 @@ class Traceback:
         """The finding that says the most about this chain so far."""
         self.cut_short = False
         """The last line was part of a stack under a header: an exception is still to come."""
-        self._ignored, self._other_thread = ignored, other_thread
+        self._ignored, self._other_thread, self._hydra = ignored, other_thread, hydra
         self._has_header = self._linked = self._below_frame = False
         self._in_stack = True
         self._margin = 0
@@ -114,7 +116,17 @@ class Traceback:
         if self._other_thread or self._starts_in(*_THREAD_STARTS):
             return "other_thread"
         in_debugger = bool(self.frames) and "pydevd.py" in self.frames[0].place  # which prints what ended the program
-        return "top" if in_debugger or self._starts_in("<module>", "_run_module_as_main") else "inside"
+        return "top" if in_debugger or self.precedes_flush or self._starts_in("<module>") else "inside"
+
+    @property
+    def precedes_flush(self) -> bool:
+        """Python empties the buffer of stdout before it prints a script's traceback, but not under `-m`."""
+        return self._hydra or self._starts_in("_run_module_as_main")
+
+    @property
+    def script(self) -> str | None:
+        places = (frame.place for frame in self.frames if frame.place.endswith(" in <module>"))
+        return next(places, "").partition(":")[0] or None if self.origin == "top" else None
 
     @property
     def stack(self) -> tuple[str, ...]:
