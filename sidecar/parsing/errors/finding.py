@@ -48,7 +48,6 @@ def word_finding(finding: Finding, stage: Stage | None = None) -> Incident:
     if finding.fields is not None:
         fields = {name: _shortened(value) for name, value in finding.fields.items()}
         summary, reason, advice = fill(summary, fields), fill(reason, fields), fill(advice, fields)
-        advice = advice or "Read the log around the line in the evidence."
         details = {name: _typed(value) for name, value in fields.items() if name not in _NOT_DETAILS} | details
     for inner in finding.inner_exceptions:
         summary = summary.removesuffix(".") + fill(": {error}.", {"error": _shortened(inner)})
@@ -153,7 +152,6 @@ def from_exception(raised: Raised | None, line: LogLine) -> Finding:
         evidence=(_from_the_message(line.evidence, raised.type),),
         fatality="undecided",
         summary="The job raised {message}.",
-        advice="An unchanged retry will probably fail in the same way.",
         fields={"message": str(raised)},
         details={"exception": raised.type},
     )
