@@ -81,7 +81,7 @@ _BOOKKEEPING_WORDS = word_set(
     " baseline improved improvement decreased increased"
 )
 _SETTING_ENDINGS = word_set(
-    "weight weights w8 coef coeff coefficient lambda factor ratio threshold thresh thr patience type fn func"
+    "weight weights w8 wt coef coeff coefficient lambda factor ratio threshold thresh thr patience type fn func"
     " time ms count cnt std var variance window alpha beta gamma eps epsilon delta margin multiplier mult clip cap"
     " limit interval freq frequency steps iters epochs period only tolerance tol diff change decay size shape"
     " temperature smoothing scaling isnan nan finite"

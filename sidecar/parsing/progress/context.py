@@ -13,7 +13,7 @@ _MAX_WORDS_AROUND_A_LONE_VALUE = 4
 _MENTION = re.compile(r"(?i)(?<!start )\b(?:at|in|on|for|after|to|of) (?:global )?\w+\W*$")
 _ASSIGNED = re.compile(r"[:=：]\W{0,4}$|(?:step|iter|epoch|batch)[\[(]?$")
 _EPOCH_HEADING = re.compile(r"\b(?:Epoch|EPOCH) *[:：] *$")  # settings are in lower case
-_EXPRESSION = re.compile(r" ?[*+] ?[\w(]| [-/] [\w.]+(?:[(\[]|$)")
+_EXPRESSION = re.compile(r" ?[*+] ?[\w(]| [-/] (?:[\w.]+(?:[(\[]|$)|[A-Za-z_][\w.]*\))")
 _WORD_WITHOUT_VALUE = re.compile(r" [A-Za-z]++(?![\w/]* ?[:=]? *[-0])")
 _SENTENCE_AFTER_A_COUNT = re.compile(r"0[:.)*]{1,3} \**[A-Za-z]++(?:,? [A-Za-z]++){2}")
 _WORD_BEFORE_WORD = re.compile(r"(?<!\S)[A-Za-z]++(?= [A-Za-z])")

@@ -258,7 +258,8 @@ def _name_counters_by_position(text: str, fields: list[Field]) -> None:
 def _may_be_epoch(text: str, field: Field) -> bool:
     if field.is_a(Quantity.EPOCH):
         return True
-    return field.form is Form.UNNAMED and _is_whole(text, field) and (field.key in TRAINING_WORDS or "[" in field.label)
+    is_bracketed = "[" in field.label and not field.label.endswith(("=[", "': [", '": ['))  # but no setting's list
+    return field.form is Form.UNNAMED and _is_whole(text, field) and (field.key in TRAINING_WORDS or is_bracketed)
 
 
 def _is_whole(text: str, field: Field) -> bool:
