@@ -187,7 +187,7 @@ class AttemptTracker:
         self.current.has_errors, self._steps_since_error = True, 0
         self.current.has_exit |= bool(finding.exit_code)
         self.current.has_crash |= finding.traceback_origin == "top" or bool(finding.exit_code)
-        if finding.traceback_origin == "top" or finding.exit_code or finding.fatality == "fatal":
+        if finding.ends_a_process:
             self._after_error, self._alive_after_error = "launch", False
         elif (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
             self._after_error = "loop"

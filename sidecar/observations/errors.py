@@ -82,6 +82,11 @@ class Finding(Observation, frozen=True, kw_only=True):
     """True if the frame is in the user's Python code."""
 
     @property
+    def ends_a_process(self) -> bool:
+        is_fatal = self.fatality == "fatal" or (self.kind is Kind.TERMINATED and self.fatality != "handled")
+        return is_fatal or self.traceback_origin == "top" or bool(self.exit_code)
+
+    @property
     def priority(self) -> tuple[bool, int, int]:
         """Of the messages about one failure, the one with the lowest value says the most."""
         return self.fatality == "handled", ROLE_ORDER.index(self.role), self.specificity

@@ -28,9 +28,18 @@ class RelaunchReader:
         self._lines_to_learn = OPENING_LINES
         self._crashed = False
         self._last_crash: Finding | None = None
+        self._scheduler_reports = False
 
     def read(self, block: Block, findings: Sequence[tuple[int, Observation]]) -> list[tuple[int, Observation]]:
-        crashes = [at for at, found in findings if isinstance(found, Finding) and _ends_a_process(found)]
+        """A scheduler that reports each launch's end tells them apart. Its report may be the log's first lines."""
+        if self._scheduler_reports:
+            return []
+        reports = [at for at, found in findings if isinstance(found, Milestone) and found.means == "launch_ended"]
+        self._scheduler_reports = bool(reports)
+        return [(at, launch) for at, launch in self._launches(block, findings) if not reports or at < reports[0]]
+
+    def _launches(self, block: Block, findings: Sequence[tuple[int, Observation]]) -> list[tuple[int, Observation]]:
+        crashes = [at for at, found in findings if isinstance(found, Finding) and found.ends_a_process]
         if self._lines_to_learn:
             self._learn_openings(block, crashes)
         if not self._openings:
@@ -63,10 +72,6 @@ class RelaunchReader:
         lines = list(islice(_LINE.finditer(block.data, 0, min(ends, default=len(block.data))), self._lines_to_learn))
         self._openings.update(filter(None, (_opening_of(line[0].decode(errors="replace")) for line in lines)))
         self._lines_to_learn = 0 if ends else self._lines_to_learn - len(lines)
-
-
-def _ends_a_process(finding: Finding) -> bool:
-    return finding.traceback_origin == "top" or finding.fatality == "fatal" or bool(finding.exit_code)
 
 
 def _opening_of(line: str) -> bytes:

@@ -307,3 +307,32 @@ def test_the_last_trials_error_fails_a_study_only_if_optuna_raises_it_again(then
 
 def test_a_nan_that_ends_the_process_fails_a_sweep():
     assert scan(sweep("hydra", 3) + CRASH.format("ValueError: the loss is nan")).root_cause.kind is Kind.NAN_LOSS
+
+
+def test_steps_that_start_again_after_a_stop_are_a_new_launch():
+    report = scan(steps() + SIGTERM + steps())
+    assert (report.status, statuses(report)) == ("healthy", ["failed", "healthy"])
+
+
+def lsf_report(subject, outcome):
+    heading = f"Sender: LSF System <lsfadmin@login>\nSubject: Job 7: <otter> in cluster <pond> {subject}\n"
+    return heading + "Job <otter> was submitted from host <login>\n" + "module load cuda\n" * 30 + outcome + "\n"
+
+
+EXITED, DONE = lsf_report("Exited", "Exited with exit code 1."), lsf_report("Done", "Successfully completed.")
+
+
+@pytest.mark.parametrize("size", [9, 10_000])
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (steps() + EXITED, Kind.EXIT_ERROR),
+        (steps() + MISSING + EXITED, Kind.EXCEPTION),
+        (EXITED + steps() + MISSING + EXITED, Kind.EXCEPTION),
+        (MISSING + EXITED + DONE, None),
+    ],
+    ids=["only the report", "a crash", "a log that begins with a report", "a silent success"],
+)
+def test_the_last_of_lsfs_reports_decides(size, log, cause):
+    found = scan(*(log[at : at + size] for at in range(0, len(log), size))).root_cause
+    assert (found and found.kind) is cause
