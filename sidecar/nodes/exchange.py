@@ -39,7 +39,7 @@ class Exchange:
         self._gatherer: Gatherer | None = None
         self._summary_changed_at: float | None = None
         self._written_at = self._gathered_at = self._looked_ahead_at = -math.inf
-        self._heard_after_round = 0
+        self._heard_after_round = 0.0
         self._bell: bytes | None = None
         self._tidied = False
 
@@ -66,7 +66,7 @@ class Exchange:
         has_news = self._write_own(launch, node, now)
         self._take_summary(self._folder.read_summary(launch), now)
         summary = self.summary
-        if has_news:
+        if self._heard_after_round == math.inf:
             self._heard_after_round = (summary.rounds if summary else 0) + ROUNDS_TO_BE_HEARD
         if summary and summary.gatherer == node.run_id:
             self._gather(launch, summary, node, now, has_news=has_news)
@@ -131,6 +131,8 @@ class Exchange:
             self._folder.write_node(launch, replace(node, beat=_new_beat()))
             if has_news and (node.left or node.stopping_for):
                 self._folder.close(launch)
+            if has_news:  # first, because another thread may ask `heard` at any moment
+                self._heard_after_round = math.inf
             self.written, self._written_at = node, now
         return has_news
 
@@ -168,8 +170,8 @@ class Exchange:
             self._bell, self._gathered_at = bell, now
             nodes = (folder.read_node(launch, run_id) for run_id in folder.node_ids(launch))
             summary = self._gatherer.gather(filter(None, nodes), now)
-            self._heard_after_round = 0
             self._write_summary(launch, replace(summary, gatherer=None if node.left else node.run_id), now)
+            self._heard_after_round = 0
         elif now - (self._summary_changed_at or 0) >= intervals.calm_poll:
             self._write_summary(launch, summary, now)
         if not self._tidied:

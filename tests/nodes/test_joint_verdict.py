@@ -35,6 +35,25 @@ def test_a_crash_is_one_verdict_and_one_message_though_its_victims_end_first(clu
     assert cluster.nodes[0].report.root_cause.kind is Kind.COLLECTIVE_FAILURE
 
 
+def test_a_failed_node_does_not_leave_on_an_old_summary_in_the_middle_of_a_poll(cluster, monkeypatch):
+    def asking_first(node, work):
+        def ask_and_work(*arguments):
+            summary = node.peers.exchange.summary
+            if node.state != "running" and not summary.job.root_cause:
+                answers.append(node.peers.must_wait(node.now, 0))
+            return work(*arguments)
+
+        return ask_and_work
+
+    answers = []
+    for node in cluster.nodes:
+        for name in ("read_summary", "write_summary"):
+            monkeypatch.setattr(node.folder, name, asking_first(node, getattr(node.folder, name)))
+        node.lose_peer()
+    cluster.run_to_the_end()
+    assert set(answers) == {True}
+
+
 def test_victims_that_time_out_long_after_the_culprit_has_left_send_nothing(cluster):
     cluster.nodes[0].wait_for_peer()
     cluster.nodes[2].end(Kind.GPU_OOM)
