@@ -1,6 +1,7 @@
 """`sidecar runs`."""
 
 import os
+import shutil
 import sys
 import time
 from enum import StrEnum, auto
@@ -15,9 +16,20 @@ from sidecar.record.archive import read_report, run_folders
 from sidecar.record.jobs import RecordedRun, one_for_each_job
 from sidecar.record.names import distinct_names
 from sidecar.render import words
+from sidecar.render.table import Narrowing, table
 from sidecar.settings import Settings
 
 _HEADINGS = ("ID", "NAME", "STATE", "STATUS", "CAUSE", "STEP", "LOSS", "TIME", "JOB", "FOLDER")
+_SHORT_ID_CHARS = 8
+"""`report` takes the end of an id too."""
+_NARROWINGS = (
+    Narrowing("FOLDER", 20),
+    Narrowing("NAME", 32),
+    Narrowing("FOLDER", 0),
+    Narrowing("JOB", 16),
+    Narrowing("NAME", 16),
+    *(Narrowing(heading, 0) for heading in ("JOB", "TIME", "LOSS", "STEP", "STATE")),
+)
 
 
 class StatusFilter(StrEnum):
@@ -59,9 +71,15 @@ def runs(
         print(f"No {which}run is recorded in {settings.state_folder}.")
     else:
         rows = [_HEADINGS, *(_row(report, name, as_job=not nodes) for report, name in named)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(*_lines(rows, shutil.get_terminal_size().columns if sys.stdout.isatty() else None), sep="\n")
+
+
+def _lines(rows: list[tuple[str, ...]], room: int | None) -> list[str]:
+    """Files and pipes get every cell whole."""
+    whole = table(rows, None, ())
+    if table(rows, room, ()) == whole:
+        return whole
+    return table([(run_id[-_SHORT_ID_CHARS:], *rest) for run_id, *rest in rows], room, _NARROWINGS)
 
 
 def _row(report: Report, name: str, *, as_job: bool) -> tuple[str, ...]:
