@@ -25,6 +25,7 @@ _FILE = "|".join([*map(re.escape, (EVENTS, REPORT, SERIES, LOG, OLDER_LOG)), _OU
 OUR_FILE = re.compile(rf"{_FILE}|\.(?:{_FILE})\.[0-9a-f]+\.tmp")
 """The names of all that we write in a run's folder, with the drafts that a kill can leave."""
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,}")
+_RECORD_FOLDER = re.compile(r"/runs/\d{8}-\d{6}-[0-9a-f]{12}$")
 
 Content = TypeVar("Content")
 
@@ -63,6 +64,11 @@ class _Versioned(Struct):
 def new_run_id() -> str:
     """With 48 random bits, a thousand nodes that start in one second collide twice in a billion times."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
+
+
+def is_named_like_a_record(folder: str) -> bool:
+    """Stricter than `RUN_ID`, which a user's own `runs/DATE-TIME-PID` matches too."""
+    return _RECORD_FOLDER.search(folder) is not None
 
 
 def outbox_name(option: str, number: int) -> str:

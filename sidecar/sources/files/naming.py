@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from sidecar.model import BlindSpot
 from sidecar.parsing.metrics_files.trainer_state import TRAINER_STATE
+from sidecar.record.archive import is_named_like_a_record
 
 MAX_LISTED = 3
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -53,11 +54,11 @@ def has_log_name(path: str) -> bool:
 
 
 def is_foreign_folder(path: str) -> bool:
-    """Hidden folders, installed packages and the system's own hold no run's files."""
+    """Hidden folders, installed packages, our records and the system's own hold no run's files."""
     name = os.path.basename(path)
     if path.endswith("wandb/latest-run"):  # a link that moves to each new run
         return True
-    return name.startswith(".") or name in _FOREIGN_FOLDERS or path in SYSTEM_FOLDERS
+    return name.startswith(".") or name in _FOREIGN_FOLDERS or path in SYSTEM_FOLDERS or is_named_like_a_record(path)
 
 
 def is_wandb_extra(path: str) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from sidecar.record.archive import new_run_id, run_folder
 from sidecar.sources.files import finding
 from sidecar.sources.files.finding import FolderWatch, folders_named_by
 from tests.metrics_files import append, backdate
@@ -35,6 +36,16 @@ def watch(folder):
 
 def names(changes):
     return [os.path.basename(path) for path, _ in changes]
+
+
+def test_our_own_records_are_not_searched_but_a_users_folder_with_a_like_name_is(tmp_path):
+    for folder, name in (
+        (run_folder(tmp_path, new_run_id()), "ours.csv"),
+        (tmp_path / "runs/20260105-095100-48213", "a.csv"),
+    ):
+        folder.mkdir(parents=True)
+        (folder / name).touch()
+    assert names(watch(tmp_path).changes()) == ["a.csv"]
 
 
 def test_a_file_is_reported_when_it_appears_and_when_it_changes(tmp_path, monkeypatch):
