@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from functools import lru_cache
 from itertools import islice
 
 from prometheus_client import generate_latest
@@ -17,10 +18,12 @@ from sidecar.render.words import job_cause
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_LABEL_CHARS = 256
+MAX_CACHED_FAMILIES = 128
 STATUS_CODES = {"healthy": 0, "degraded": 1, "failed": 2}
 
 Labels = dict[str, str]
 Samples = Iterable[tuple[Labels, Number | None]]
+KnownSamples = tuple[tuple[tuple[tuple[str, str], ...], Number], ...]
 
 GPU_GAUGES = {
     "utilization_ratio": "Share of the time in which some kernel ran.",
@@ -34,7 +37,7 @@ GPU_GAUGES = {
 
 def exposition(snapshot: Snapshot) -> bytes:
     """All metrics, in the text format 0.0.4."""
-    return generate_latest(SnapshotCollector(snapshot))
+    return b"".join(_Families(snapshot).all())
 
 
 def identity(report: Report) -> Labels:
@@ -43,28 +46,42 @@ def identity(report: Report) -> Labels:
     return {name: _label_value(value) for name, value in labels.items() if value}
 
 
-class SnapshotCollector(Collector):
+class _OneFamily(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]
+
+
+@lru_cache(MAX_CACHED_FAMILIES)
+def _family_text(run: str, name: str, meaning: str, series: KnownSamples) -> bytes:
+    """Cached, because most of a scrape's several hundred samples are as they were at the last."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    family = Metric(f"sidecar_{name.removesuffix('_total')}", meaning, kind)
+    for labels, value in series:
+        cleaned = {key: _label_value(text) for key, text in (("run", run), *labels)}
+        family.add_sample(f"sidecar_{name}", cleaned, float(value))
+    return generate_latest(_OneFamily(family))
+
+
+class _Families:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._report = snapshot, snapshot.report
 
-    def collect(self) -> Iterator[Metric]:
+    def all(self) -> Iterator[bytes]:
         for group in (self._run, self._incidents, self._training, self._job, self._gpus, self._sources):
-            yield from (family for family in group() if family.samples)
+            yield from group()
 
-    def _family(self, name: str, meaning: str, series: Samples) -> Metric:
+    def _family(self, name: str, meaning: str, series: Samples) -> bytes:
         """Values that are not known are left out."""
-        kind = "counter" if name.endswith("_total") else "gauge"
-        family = Metric(f"sidecar_{name.removesuffix('_total')}", meaning, kind)
-        for labels, value in series:
-            if value is not None:
-                cleaned = {key: _label_value(text) for key, text in {"run": self._report.run, **labels}.items()}
-                family.add_sample(f"sidecar_{name}", cleaned, float(value))
-        return family
+        known = tuple((tuple(labels.items()), value) for labels, value in series if value is not None)
+        return _family_text(self._report.run, name, meaning, known) if known else b""
 
-    def _single(self, name: str, meaning: str, value: Number | None, labels: Labels | None = None) -> Metric:
+    def _single(self, name: str, meaning: str, value: Number | None, labels: Labels | None = None) -> bytes:
         return self._family(name, meaning, [(labels or {}, value)])
 
-    def _run(self) -> Iterator[Metric]:
+    def _run(self) -> Iterator[bytes]:
         """Each carries the identity: alerts get it without a join, and a rerun on the same port hides nothing."""
         report, who = self._report, identity(self._report)
         root = report.root_cause
@@ -108,7 +125,7 @@ class SnapshotCollector(Collector):
             (({**who, "kind": kind}, kind in advised) for kind in Kind),
         )
 
-    def _incidents(self) -> Iterator[Metric]:
+    def _incidents(self) -> Iterator[bytes]:
         snapshot, report = self._snapshot, self._report
         active = {(incident.kind, incident.severity) for incident in report.incidents if not incident.resolved}
         root_kind = report.root_cause.kind if report.root_cause else None
@@ -136,7 +153,7 @@ class SnapshotCollector(Collector):
         )
         yield self._single("device_asserts_total", "GPU kernel assertion messages.", snapshot.device_asserts_total)
 
-    def _training(self) -> Iterator[Metric]:
+    def _training(self) -> Iterator[bytes]:
         snapshot, progress = self._snapshot, self._report.progress
         losses: Mapping[str, Number | None] = progress.losses or {"loss": progress.loss}
         yield self._single("training_step", "The step as printed. It may restart each epoch.", progress.step)
@@ -164,7 +181,7 @@ class SnapshotCollector(Collector):
         yield self._single("training_learning_rate", "The last learning rate.", progress.learning_rate)
         yield self._single("training_gradient_norm", "The last gradient norm.", progress.grad_norm)
 
-    def _job(self) -> Iterator[Metric]:
+    def _job(self) -> Iterator[bytes]:
         snapshot, report = self._snapshot, self._report
         running = None if report.state == "unknown" else report.state == "running"
         yield self._single("job_running", "1 while the job runs, 0 once it has ended.", running)
@@ -173,7 +190,7 @@ class SnapshotCollector(Collector):
         yield self._single("job_memory_bytes", "Memory of the job's processes.", snapshot.memory_bytes)
         yield self._single("job_memory_limit_bytes", "Memory that the job may use.", snapshot.memory_limit_bytes)
 
-    def _gpus(self) -> Iterator[Metric]:
+    def _gpus(self) -> Iterator[bytes]:
         gpus = self._snapshot.gpus
         labels = {gpu.uuid: {"gpu": str(gpu.index), "uuid": gpu.uuid} for gpu in gpus}
         yield self._family(
@@ -193,7 +210,7 @@ class SnapshotCollector(Collector):
             ),
         )
 
-    def _sources(self) -> Iterator[Metric]:
+    def _sources(self) -> Iterator[bytes]:
         snapshot = self._snapshot
         yield self._family(
             "source_up",
