@@ -8,6 +8,7 @@ import select
 import signal
 import time
 from dataclasses import dataclass
+from operator import attrgetter
 
 from sidecar.relay import job, linux, signals
 from sidecar.relay.channels import Channel, RelayState
@@ -15,7 +16,7 @@ from sidecar.relay.linux import Wait
 from sidecar.relay.listener import Listener
 from sidecar.relay.protocol import Message
 from sidecar.relay.sharing import LateWriters
-from sidecar.relay.streams import AS_BEFORE, FollowedFile, RelayedStream, Stream
+from sidecar.relay.streams import FollowedFile, RelayedStream, Stream
 
 NAME, STANDBY_NAME = "output-copier", "output-standby"
 MAX_FAILURES = 3
@@ -121,7 +122,7 @@ class Copier:
 
     def _serve(self) -> None:
         """Waits for one event that is more than a line passing through, and does what is due then."""
-        listener, waits, due_at = self._listener, [], min(self._tick_at, self._listener.due_at)
+        listener, waits, due_at = self._listener, [], self._listener.due_at
         for stream in self._streams:
             waits += stream.waits()
             due_at = min(due_at, stream.due_at)
@@ -130,7 +131,12 @@ class Copier:
             waits.append((self._link, select.POLLIN, self._read_link))
         # Last, because a child's death closes descriptors that are listed before.
         waits.append((self._children.read_end, select.POLLIN, self._reap))
-        now = self._wait_and_act(linux.Waiter(waits), due_at)
+        waiter = linux.Waiter(waits)
+        speaker = max(self._streams, key=attrgetter("heard_at"), default=None)
+        if not (speaker and self._ended_at == math.inf and speaker.trickle(waiter, due_at)):
+            for action in waiter.ready(min(due_at, self._tick_at) - time.monotonic()):
+                action()
+        now = time.monotonic()
         if now >= listener.due_at:
             listener.tick(now)
         for stream in self._streams:
@@ -140,19 +146,6 @@ class Copier:
                 self._tick_at = 0.0
         if now >= self._tick_at - EARLY_TICK_SECONDS:
             self._tick(now)
-
-    def _wait_and_act(self, waiter: linux.Waiter, due_at: float) -> float:
-        """Returns the time. This runs for each line, so it goes on with the same waits for as long as they hold."""
-        listener_due_at, now = self._listener.due_at, time.monotonic()
-        until = min(due_at, self._tick_at - EARLY_TICK_SECONDS)
-        while True:
-            waits_hold = True
-            for action in waiter.ready(due_at - now):
-                if action() is not AS_BEFORE:
-                    waits_hold = False
-            now = time.monotonic()
-            if not waits_hold or now >= until or self._listener.due_at != listener_due_at:
-                return now
 
     def _stream_for(self, channel: Channel) -> Stream:
         if channel.stage:

@@ -24,16 +24,16 @@ Wait = tuple[int, int, Callable[[], object]]
 
 class Waiter:
     def __init__(self, waits: Iterable[Wait]) -> None:
-        self._poller, self._actions = select.poll(), {}
+        self.poller, self._actions = select.poll(), {}
         for fd, events, action in waits:
-            self._poller.register(fd, events)
+            self.poller.register(fd, events)
             self._actions[fd] = action
 
     def ready(self, seconds: float) -> list[Callable[[], object]]:
         """Waits until a descriptor is ready, and returns the actions of all that are, in the order given."""
         if not 0 <= seconds <= _LONGEST_WAIT_SECONDS:
             seconds = 0 if seconds < 0 else _LONGEST_WAIT_SECONDS
-        return [self._actions[fd] for fd, _ in self._poller.poll(seconds * 1000)]
+        return [self._actions[fd] for fd, _ in self.poller.poll(seconds * 1000)]
 
 
 def ready(waits: Iterable[Wait], seconds: float = math.inf) -> list[Callable[[], object]]:

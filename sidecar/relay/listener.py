@@ -27,6 +27,10 @@ class Listener:
 
     def copy(self, stream: Message, data: bytes) -> None: ...
 
+    def gathering(self) -> tuple[float, float]:
+        """`copy` would only set aside what comes before the first time, and wants that by the second."""
+        return -math.inf, -math.inf
+
     def tell(self, message: Message, number: int) -> None: ...
 
     def end_of_job(self, returncode: int | None) -> None:

@@ -43,15 +43,15 @@ class Outlet:
                     self.fd = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
                     self._can_splice, self._limit = True, None
 
-    def write(self, data: memoryview) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         """Returns how much was taken. Raises BlockingIOError if that is nothing for now."""
         if self._limit and not linux.ready([(self.fd, select.POLLOUT, bool)], 0):
             raise BlockingIOError
         return os.write(self.fd, data[: self._limit])
 
-    def move(self, stage: int, data: memoryview) -> int:
+    def move(self, stage: int, data: bytes | memoryview) -> int:
         """Like `write`, for bytes that lie first in the pipe `stage`. What was taken is removed from there."""
-        if self._can_splice and self._is_worth_a_splice(len(data)):
+        if self._can_splice and (not self._is_pipe or self._is_worth_a_splice(len(data))):
             try:
                 return os.splice(stage, self.fd, len(data), flags=os.SPLICE_F_NONBLOCK)
             except OSError as error:
@@ -84,7 +84,7 @@ class Outlet:
 
     def _is_worth_a_splice(self, size: int) -> bool:
         """A pipe has few slots, and each splice takes one. While nobody reads, `write` packs small pieces together."""
-        if not self._is_pipe or size > select.PIPE_BUF:
+        if size > select.PIPE_BUF:
             return True
         self._small_splices = self._small_splices + 1 if linux.unread_bytes(self.fd) else 0
         return self._small_splices <= _MAX_SMALL_SPLICES

@@ -40,6 +40,8 @@ class Message(IntEnum):
     DONE = 23
     CARRY_ON = 24
     """After EXIT: this pid, a trainer, was left running. The wrapper may exit, and DONE comes at the trainer's end."""
+    CALM = 25
+    """1 while routine output may wait longer, 0 when it no longer may."""
 
 
 def frame(message: Message, payload: bytes | bytearray = b"") -> bytes:

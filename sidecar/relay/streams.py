@@ -10,7 +10,7 @@ from collections import deque
 
 from sidecar.relay import linux
 from sidecar.relay.channels import PIPE_BYTES, Channel
-from sidecar.relay.linux import Pipe, Wait
+from sidecar.relay.linux import Pipe, Wait, Waiter
 from sidecar.relay.listener import Listener
 from sidecar.relay.outlet import Outlet, discard
 from sidecar.relay.placement import REMEMBERED_BYTES, Placement
@@ -32,9 +32,6 @@ REREAD_BYTES = 4096
 # After the job's end the monitor gets this long to catch up on a file. Then it is given only the last part.
 CATCH_UP_SECONDS, LAST_PART_BYTES = 60.0, 8 << 20
 
-AS_BEFORE = object()
-"""What an action returns if it has left every stream waiting for the same thing as before."""
-
 
 class Stream:
     def __init__(self, channel: Channel, listener: Listener, earlier: list["Stream"]) -> None:
@@ -42,6 +39,7 @@ class Stream:
         self.channel, self._listener, self._earlier = channel, listener, earlier
         self.due_at = 0.0
         """When `tick` has something to do."""
+        self.heard_at = -math.inf
         self.closed_at = math.inf if channel.is_held else 0.0
         self._placement = Placement(terminal=os.isatty(channel.destination))
 
@@ -55,8 +53,15 @@ class Stream:
     def is_blocked(self, now: float) -> bool:
         return False
 
-    def read(self) -> bool:
-        """True if `waits` and `due_at` are sure to be as they were."""
+    def is_listening(self) -> bool:
+        """Whether new output would end a wait for `waits`."""
+        return False
+
+    def trickle(self, waiter: Waiter, due_at: float) -> bool:
+        """Passes on single lines for as long as nothing else happens. Returns whether there were any."""
+        return False
+
+    def read(self) -> None:
         raise NotImplementedError
 
     def tick(self, now: float) -> None:
@@ -119,13 +124,39 @@ class RelayedStream(Stream):
     def is_blocked(self, now: float) -> bool:
         return now - self._blocked_since > BLOCKED_AFTER_SECONDS
 
-    def read(self) -> bool:
-        if self._pieces:
-            return True
-        due_at = self.due_at
-        self._pause_after(self._take())
-        self._write()
-        return not (self._pieces or self._at_end) and self.due_at == due_at
+    def is_listening(self) -> bool:
+        return not (self._pieces or self._at_end or self._resume_at)
+
+    def trickle(self, waiter: Waiter, due_at: float) -> bool:
+        """Most output takes this way. Each line finds the processor's caches cold, so every call left out counts."""
+        now, (ripe_at, wanted_at) = time.monotonic(), self._listener.gathering()
+        if now >= ripe_at or self._placement.waiting or not all(s.is_listening() for s in (self, *self._earlier)):
+            return False
+        source, terminal, scratch = self.channel.source, self.channel.terminal, self._scratch
+        poll, move, (stage, stage_entry) = waiter.poller.poll, self._outlet.move, self._stage
+        only_output, due_at, room = [(source, select.POLLIN)], min(due_at, wanted_at), self._room_to_read()
+        too_quick = LONG_PAUSE_SECONDS if self._may_pause_long else BRIEF_PAUSE_SECONDS
+        lines, unwritten, heard_at = [], b"", self._idle_since
+        with contextlib.suppress(OSError):  # `read` meets the same error, and deals with it
+            while now < ripe_at and now < due_at and poll((due_at - now) * 1000) == only_output:
+                if (now := time.monotonic()) - heard_at < too_quick:
+                    break
+                if not (size := os.splice(source, stage_entry, room, flags=os.SPLICE_F_NONBLOCK)):
+                    break
+                if terminal:
+                    terminal.pass_on_modes()
+                unwritten, heard_at = linux.peek(stage, scratch, size), now
+                lines.append(unwritten)
+                if (unwritten := unwritten[move(stage, unwritten) :]) or size >= BULK_BYTES:
+                    break
+        if lines:
+            self._end_trickle(lines, unwritten, heard_at)
+        return bool(lines)
+
+    def read(self) -> None:
+        if not self._pieces:
+            self._pause_after(self._take())
+            self._write()
 
     def tick(self, now: float) -> None:
         if now >= self._resume_at:
@@ -160,16 +191,30 @@ class RelayedStream(Stream):
             os.close(self._outlet.fd)
         self._outlet = Outlet(self.channel.destination, self.channel.state)
 
-    def _read_in_order(self) -> object:
-        as_before = True
-        for stream in self._earlier:
-            as_before = stream.read() and as_before
-        return AS_BEFORE if self.read() and as_before else None
+    def _end_trickle(self, lines: list[bytes], unwritten: bytes, heard_at: float) -> None:
+        """Catches up on all that `read` does for each line."""
+        data = b"".join(lines)
+        self.heard_at = self._idle_since = heard_at
+        if len(lines[-1]) >= BULK_BYTES:
+            self._bulk_at = heard_at
+        self._taken += len(data)
+        self._placement.output(data)
+        self._listener.copy(self.channel.kind, data)
+        if unwritten:
+            self._staged = len(unwritten)
+            self._pieces.append((memoryview(unwritten), True))
+            self._write()
+
+    def _read_in_order(self) -> None:
+        for stream in (*self._earlier, self):
+            stream.read()
+
+    def _room_to_read(self) -> int:
+        return min(self._room - self._staged, TERMINAL_READ_BYTES if self.channel.terminal else PIPE_BYTES)
 
     def _take(self) -> int:
         """Moves what has come to the stage, and returns its size."""
-        terminal, source = self.channel.terminal, self.channel.source
-        room = min(self._room - self._staged, TERMINAL_READ_BYTES if terminal else PIPE_BYTES)
+        terminal, source, room = self.channel.terminal, self.channel.source, self._room_to_read()
         if self._at_end or room <= 0:
             return 0
         try:
@@ -254,7 +299,7 @@ class RelayedStream(Stream):
     def _pause_after(self, size: int) -> None:
         if not size:
             return
-        now = time.monotonic()
+        now = self.heard_at = time.monotonic()
         waited, pause = now - self._idle_since, 0.0
         if size >= BULK_BYTES:
             self._bulk_at = now
@@ -282,7 +327,7 @@ class FollowedFile(Stream):
         self._mark, self._ended_at = 0, math.inf
         self._has_warned = False
 
-    def read(self) -> bool:
+    def read(self) -> None:
         for stream in self._earlier:
             stream.read()
         self._find_end()
@@ -296,7 +341,6 @@ class FollowedFile(Stream):
             self._state.position = max(start, end)
             if data:
                 self._listener.copy(self.channel.kind, data)
-        return not self._earlier
 
     def tick(self, now: float) -> None:
         if now - self._ended_at > CATCH_UP_SECONDS and self._mark - self._state.position > LAST_PART_BYTES:
@@ -308,8 +352,10 @@ class FollowedFile(Stream):
         self._write_notices(now)
         if self._state.position < self._end and not self._listener.finished:
             self.due_at = now + BEHIND_SECONDS
+        elif self._placement.due_at() is None:
+            self.due_at = max(now + FOLLOW_SECONDS, self._listener.gathering()[0])
         else:
-            self.due_at = now + (FOLLOW_SECONDS if self._placement.due_at() is None else NOTICE_RETRY_SECONDS)
+            self.due_at = now + NOTICE_RETRY_SECONDS
 
     def end_of_job(self) -> None:
         self._placement.end_of_job()

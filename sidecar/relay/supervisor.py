@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from sidecar.relay import linux
 from sidecar.relay.backlog import BATCH_BYTES, Backlog
+from sidecar.relay.batches import Batch
 from sidecar.relay.channels import RelayState
 from sidecar.relay.linux import STDERR, STDIN, STDOUT, Wait
 from sidecar.relay.listener import Listener
@@ -22,9 +23,6 @@ from sidecar.relay.protocol import FrameReader, Message, frame
 HOLD_SECONDS = 0.9
 HOLD_RENEWED_AFTER_SECONDS = 60.0
 BEHIND_BYTES = 4 << 20
-# Waking the monitor costs more than what it does with a line. A batch goes with the first output that comes this long
-# after the last batch, so at once after a silence, or else when it is due.
-BATCH_RIPE_SECONDS, BATCH_DUE_SECONDS = 0.75, 0.85
 # One pause for each death in a row. After the last, the monitor is given up.
 RESTART_PAUSES = (0.0, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0)
 RESTARTS_AFTER_THE_JOB = 2
@@ -66,10 +64,10 @@ class Supervisor(Listener):
     def open(self, state: RelayState, notify: Callable[[bytes], None]) -> None:
         self._state, self._notify = state, notify
         self.finished, self.carries_on, self.due_at = state.listener_has_finished, False, 0.0
-        self._backlog, self._unsent = Backlog(), memoryview(b"")
+        self._backlog, self._batch, self._unsent = Backlog(), Batch(), memoryview(b"")
         self._process: MonitorProcess | None = None
         self._deaths_in_a_row = self._deaths_after_the_job = 0
-        self._restart_at = self._batch_sent_at = self._extended_until = 0.0
+        self._restart_at = self._extended_until = 0.0
         self._fed_at = time.monotonic()
         self._hold_left, self._held_at = HOLD_SECONDS, -math.inf
         self._standing: dict[Message, bytes] = {}
@@ -80,13 +78,16 @@ class Supervisor(Listener):
         if self.finished:
             return
         self._backlog.add(stream, data)
-        if self._backlog.size < BATCH_BYTES and time.monotonic() - self._batch_sent_at < BATCH_RIPE_SECONDS:
-            self.due_at = min(self.due_at, self._batch_sent_at + BATCH_DUE_SECONDS)
+        if self._backlog.size < BATCH_BYTES and self._batch.keeps(data, time.monotonic()):
+            self._plan()
         elif not self._unsent:
             self._flush()
         if self._backlog.is_full():
             self._hold_the_job()
             self._backlog.drop_oldest()
+
+    def gathering(self) -> tuple[float, float]:
+        return self._batch.ripe_at, self._batch.due_at
 
     def tell(self, message: Message, number: int) -> None:
         self._send(message, b"%d" % number)
@@ -136,6 +137,7 @@ class Supervisor(Listener):
         reason = signal.strsignal(-code) if code < 0 else process.last_words()
         self._backlog.put_back(process.close() + len(self._unsent))
         self._unsent = memoryview(b"")
+        self._batch.set_calm(False)
         if time.monotonic() - process.started_at > STABLE_AFTER_SECONDS:
             self._deaths_in_a_row = 0
         self._plan_restart(reason or f"exit code {code}")
@@ -157,7 +159,8 @@ class Supervisor(Listener):
             if not (sent := self._process.send(self._unsent)):
                 break
             self._unsent = self._unsent[sent:]
-            self._fed_at = self._batch_sent_at = time.monotonic()
+            self._fed_at = time.monotonic()
+            self._batch.note_sent(self._fed_at)
         self._plan()
 
     def _plan(self) -> None:
@@ -165,8 +168,10 @@ class Supervisor(Listener):
             self.due_at = math.inf
         elif not self._process:
             self.due_at = min(self._restart_at, self._verdict_due_at())
+        elif self._unsent:
+            self.due_at = min(self._fed_at + STUCK_AFTER_SECONDS, self._verdict_due_at())
         else:
-            self.due_at = min(self._fed_at + STUCK_AFTER_SECONDS if self._unsent else math.inf, self._verdict_due_at())
+            self.due_at = min(self._batch.due_at if self._backlog else math.inf, self._verdict_due_at())
 
     def _verdict_due_at(self) -> float:
         if self.carries_on or self.finished:
@@ -250,6 +255,8 @@ class Supervisor(Listener):
                 self._state.stop_status = int(payload) % 256
             case Message.CARRY_ON:
                 self.carries_on, self._state.trainer_pid = True, int(payload)
+            case Message.CALM:
+                self._batch.set_calm(payload == b"1")
             case Message.DONE:
                 self._finish()
 
