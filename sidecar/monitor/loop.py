@@ -1,8 +1,8 @@
 """The loop that `watch` and `attach` share: observations to the engine, snapshots to the outputs."""
 
 import contextlib
+import math
 import os
-import queue
 import socket
 import threading
 import time
@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from sidecar.engine import Engine
 from sidecar.incidents.causes import exit_status_for
 from sidecar.model import BlindSpot, History, Identity, Kind, Report, Snapshot
+from sidecar.monitor.calm import Calm
+from sidecar.monitor.inbox import Inbox
 from sidecar.monitor.nodes import NodeLink
 from sidecar.monitor.plan import Plan
 from sidecar.monitor.pollers import Poller
@@ -31,8 +33,8 @@ from sidecar.sources.registry import JobSources
 from sidecar.system.process_tree import JobTree
 from sidecar.text import from_system
 
-TICK_SECONDS = 1.0
-EARLY_TICK_SECONDS = 0.3
+TICK_SECONDS, CALM_TICK_SECONDS = 1.0, 2.0
+EARLY_TICK_SHARE = 0.3
 """A tick that is nearly due is done while we are awake anyway."""
 NEWS_SECONDS = 0.1
 """The shortest time between two snapshots, however fast incidents change."""
@@ -40,7 +42,6 @@ QUIET_SNAPSHOT_SECONDS = 5.0
 EVENTFUL_SECONDS = 60.0
 """Outputs hold some news back for a while, so every tick is published for this long after the last incident."""
 SERVER_WAIT_SECONDS = 0.1
-MAX_QUEUED = 16
 LAST_POLL_SECONDS = 2.0
 """How long a source may be silent in its last poll."""
 LAST_READ_SECONDS = 8.0
@@ -67,8 +68,8 @@ class Monitor:
 
     Each source polls in a thread of its own and hands its observations over through a short queue. The main thread
     feeds them to the engine, ticks it once a second, and publishes a snapshot then or as soon as an incident changes.
-    While all is well, most ticks publish nothing, and the server asks for a snapshot when it has a reader. The lock is
-    there for the server's threads.
+    While all is well, most ticks publish nothing, and the server asks for a snapshot when it has a reader. In a calm
+    run, ticks and polls grow rarer too. The lock is there for the server's threads.
     """
 
     def __init__(
@@ -79,8 +80,10 @@ class Monitor:
         """Set it to cut short the wait for deliveries and the last scrape."""
         self.ending = False
         """Set it to stop watching though the job has not ended."""
+        self.on_calm: Callable[[bool], None] = lambda _: None
+        """Called when the run becomes calm, and when that ends."""
         self._clock = Clock()
-        self._inbox: queue.Queue[Observation] = queue.Queue(MAX_QUEUED)
+        self._inbox = Inbox()
         self._engine_lock = threading.RLock()
         self._has_unpublished_tick = False
         identity = Identity(plan.name, plan.run_id, socket.gethostname(), plan.labels)
@@ -118,6 +121,7 @@ class Monitor:
         self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
         self._tick_due = self._snapshot_due = self._published_at = self._eventful_until = 0.0
         self._published_revision = 0
+        self._calm, self._rest, self._tick_seconds = Calm(self._job, settings.stall_after), 0.0, TICK_SECONDS
         self._nodes = NodeLink(plan, plan.job_folder, self.engine, self.deliver) if plan.job_folder else None
 
     @property
@@ -138,7 +142,7 @@ class Monitor:
             due = min(self._tick_due, self._published_at + NEWS_SECONDS) if news else self._tick_due
             if (now := self._clock()) >= due:
                 self._tick_and_publish(now)
-            elif self._take_next(due - now) and self._tick_due - self._clock() < EARLY_TICK_SECONDS:
+            elif self._take_next(due - now) and self._tick_due - self._clock() < EARLY_TICK_SHARE * self._tick_seconds:
                 self._tick_due = 0.0
         self._has_unpublished_tick = False
 
@@ -186,20 +190,21 @@ class Monitor:
         self._publisher.close()
 
     def _take_next(self, timeout: float) -> bool:
-        try:
-            observation = self._inbox.get(timeout=timeout)
-        except queue.Empty:
+        if (observation := self._inbox.take(timeout)) is None:
             return False
         if isinstance(observation, JobExit):
             observation = self.stopper.explain(observation)
         if not self._job_known:
             self._learn_from_job()
+        had_loss = bool(self._job.progress.losses)
         with self._engine_lock:
             self.engine.observe(observation, self._clock())
             if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
                 self.engine.observe(stacks)
         if isinstance(observation, SourceStatus | CatchingUp):
             self._snapshot_due = 0.0
+        if not had_loss and self._job.progress.losses:  # until that is published, the run is not called healthy
+            self._snapshot_due = self._tick_due = 0.0
         if isinstance(observation, WorkerEnded) and self._checkpoints:
             self._checkpoints.note_end(observation)
             self._tick_due = 0.0
@@ -218,8 +223,9 @@ class Monitor:
         inspect = False
         with self._engine_lock:
             if now >= self._tick_due:
-                self._tick_due = now + TICK_SECONDS
                 inspect = self.engine.tick(now)
+                self._tick_due = math.inf
+            self._set_pace(now)
             self._work_on_checkpoints()
             if self._nodes or self.engine.table.revision != self._published_revision:
                 self._eventful_until = now + EVENTFUL_SECONDS
@@ -229,11 +235,23 @@ class Monitor:
         if inspect and self._processes:
             self._processes.request_inspection()
 
+    def _set_pace(self, now: float) -> None:
+        news = self.engine.table.revision, self._job.attempts.current.number
+        rest = self.engine.guard.call("Calm", self._calm.rest, news) or 0.0
+        if bool(rest) != bool(self._rest):
+            self.on_calm(bool(rest))
+        if rest != self._rest:
+            for poller in self._pollers:
+                poller.set_rest(rest)
+        # The other nodes go by what each tick tells them.
+        self._rest, self._tick_seconds = rest, CALM_TICK_SECONDS if rest and not self._nodes else TICK_SECONDS
+        self._tick_due = min(self._tick_due, now + self._tick_seconds)
+
     def _publish(self, now: float) -> bool:
         """True if the job is to be stopped from now."""
         snapshot = self._snapshot()
         self._published_at, self._published_revision = now, self.engine.table.revision
-        self._snapshot_due = now + QUIET_SNAPSHOT_SECONDS
+        self._snapshot_due = now + max(QUIET_SNAPSHOT_SECONDS, self._rest)
         if not all(incident.resolved for incident in snapshot.report.incidents):
             self._eventful_until = now + EVENTFUL_SECONDS
         self._publisher.publish(snapshot, catching_up=self._job.catching_up)
@@ -287,7 +305,7 @@ class Monitor:
         for poller in self._pollers:
             poller.stop()
         began = heard = time.monotonic()
-        while not all(poller.done for poller in self._pollers) or not self._inbox.empty():
+        while not all(poller.done for poller in self._pollers) or not self._inbox.is_empty():
             if self._take_next(0.005):
                 heard = time.monotonic()
             if time.monotonic() > min(heard + LAST_POLL_SECONDS, began + LAST_READ_SECONDS):

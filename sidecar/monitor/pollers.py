@@ -19,6 +19,7 @@ class Poller:
         self._status = SourceStatus(source=source.name, up=True)
         self._failed = False
         self._stopping = False
+        self._rest = 0.0
         self.done = False
         threading.Thread(target=self._run, name=source.name, daemon=True).start()
 
@@ -27,13 +28,20 @@ class Poller:
         self._stopping = True
         self._source.wake.set()
 
+    def set_rest(self, seconds: float) -> None:
+        """How long the source may go unpolled, if it allows that itself. When a rest ends, it is polled at once."""
+        self._rest = seconds
+        if not seconds and self._source.longest_rest:
+            self._source.wake.set()
+
     def _run(self) -> None:
         source = self._source
         self._deliver(self._status)
         while True:
             self._poll(source.poll)
             if not self._stopping:
-                source.wake.wait(max(source.interval, RETRY_SECONDS) if self._failed else source.interval)
+                rest = RETRY_SECONDS if self._failed else min(self._rest, source.longest_rest)
+                source.wake.wait(max(source.interval, rest))
                 source.wake.clear()
             if self._stopping:
                 break

@@ -29,13 +29,14 @@ from sidecar.observations import (
     SignalSeen,
     SourceStatus,
 )
+from sidecar.relay.batches import DUE_SECONDS
 from sidecar.relay.protocol import FrameReader, Message, frame
 from sidecar.sources.registry import watch_sources
 from sidecar.system.process_tree import JobTree
 
 THREAD_STACK_BYTES = 8 << 20
 """The default follows `ulimit -s`, which some jobs raise to gigabytes."""
-LAST_OUTPUT_SECONDS = 1.2
+LAST_OUTPUT_SECONDS = 2 * DUE_SECONDS + 0.1
 """For the copier's last batch of a trainer whose end it cannot see."""
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ def main(fd: int) -> NoReturn:
     settings, since, restarted = plan.settings, start["started_at"], start["restarts"] > 0
     tree = JobTree(start["trainer_pid"] or start["pid"])
     monitor = Monitor(plan, tree, since, lambda text: link.send(Message.NOTICE, text), restarted=restarted)
+    monitor.on_calm = lambda is_calm: link.send(Message.CALM, str(int(is_calm)))
     threading.Thread(target=FrameTranslator(link, monitor, tree, plan, start).run, args=[frames], daemon=True).start()
     if not restarted and (notice := srun_notice(plan.command)):
         monitor.remark(notice)

@@ -49,7 +49,9 @@ class Record(Output):
         if not self._report_due:
             self._events.append(Event(FORMAT, "started", snapshot.now, report=snapshot.report, command=self._command))
         self._events.extend(Event(FORMAT, change.event, snapshot.now, incident=change.incident) for change in changes)
-        if changes or snapshot.now >= self._report_due:
+        was_without_loss = self._snapshot is None or self._snapshot.report.progress.loss is None
+        has_first_loss = was_without_loss and snapshot.report.progress.loss is not None
+        if changes or has_first_loss or snapshot.now >= self._report_due:
             self._save(snapshot)
 
     def finish(self, snapshot: Snapshot) -> None:

@@ -111,6 +111,8 @@ def unseen(report: Report) -> str:
     codes = {spot.code for spot in report.blind_spots}
     if report.job and "no_loss" not in codes:  # another node shows it
         return ""
+    if report.state == "running" and not codes & {"no_loss", "no_output", "output_not_visible"}:
+        return "no loss has come yet"
     return "no output was visible" if codes & {"no_output", "output_not_visible"} else "no loss was visible"
 
 

@@ -22,6 +22,11 @@ class Source:
         self.wake = threading.Event()
         """Set this event to be polled before the interval is over."""
 
+    @property
+    def longest_rest(self) -> float:
+        """How far apart the polls may be while the run is calm."""
+        return 0.0
+
     def poll(self) -> Iterable[Observation]:
         raise NotImplementedError
 

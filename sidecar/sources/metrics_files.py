@@ -19,7 +19,9 @@ from sidecar.sources.files.tailer import Identity, Stamp, end_of, identity_of, s
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
-INTERVAL = 1.0
+INTERVAL, RESTING_INTERVAL = 1.0, 10.0
+ALERT_SECONDS = 10.0
+"""After a new folder or file has appeared, in which rows may follow."""
 
 MAX_NAMED = 128
 MAX_REMEMBERED = 1024
@@ -48,6 +50,13 @@ class MetricsSource(Source):
         self._events = FolderEvents(self._on_new_path)
         self._followed: frozenset[str] = frozenset()
         self._polled = False
+        self._alert_until = 0.0
+
+    @property
+    def longest_rest(self) -> float:
+        """Only the search for files can wait. The rows of a known one may be the first sign of a fault."""
+        is_needed = self._followed or self._named.patterns or time.monotonic() < self._alert_until
+        return 0.0 if is_needed else RESTING_INTERVAL
 
     def poll(self) -> Iterator[Observation]:
         yield from self._read(last=False)
@@ -65,6 +74,9 @@ class MetricsSource(Source):
     def _on_new_path(self, path: str) -> bool:
         if self._discovered and (may_hold_metrics(path) or os.path.isdir(path)):
             self._discovered.folders.note_new_path(path)
+            was_resting, self._alert_until = self.longest_rest, time.monotonic() + ALERT_SECONDS
+            if was_resting:
+                self.wake.set()
         if path in self._followed:
             self.wake.set()
         return path in self._followed

@@ -56,6 +56,10 @@ class ProcessSource(Source):
         self._root: psutil.Process | None = None
         self._sweeps = 0
 
+    @property
+    def longest_rest(self) -> float:
+        return MAX_INTERVAL if self._sweeps >= QUICK_SWEEPS else 0.0
+
     def request_inspection(self) -> None:
         """The next poll, which this brings forward, yields an `Inspection` whatever can or cannot be seen."""
         self._requested.set()

@@ -18,7 +18,7 @@ from sidecar.system.cgroup import Cgroup, CgroupFiles, find_cgroup, host_oom_kil
 from sidecar.system.disks import Disks, measure
 from sidecar.system.process_tree import JobTree
 
-CALM_SECONDS = 2.0
+USUAL_SECONDS, RESTING_SECONDS = 2.0, 6.0
 BUSY_SECONDS = 0.5
 """Between the first polls, and while something is filling fast."""
 FAST_SHARE = 0.02
@@ -47,6 +47,10 @@ class ResourceSource(Source):
         self._free: dict[str, int] = {}
         self._polls = self._stuck_polls = 0
 
+    @property
+    def longest_rest(self) -> float:
+        return RESTING_SECONDS if self.interval == USUAL_SECONDS else 0.0
+
     def poll(self) -> Iterator[Observation]:
         self._polls += 1
         kills = self._oom.new_kills()
@@ -60,7 +64,7 @@ class ResourceSource(Source):
         yield SourceStatus(source=self.name, up=bool(capacities), blind_spots=tuple(self._blind_spots(memory)))
         before, self._free = self._free, {c.resource + c.place: c.free_bytes for c in capacities}
         filling = any(free < before.get(key, 0) * (1 - FAST_SHARE) for key, free in self._free.items())
-        self.interval = BUSY_SECONDS if filling or self._polls < EAGER_POLLS else CALM_SECONDS
+        self.interval = BUSY_SECONDS if filling or self._polls < EAGER_POLLS else USUAL_SECONDS
 
     def last_poll(self) -> Iterator[Observation]:
         yield self._oom.new_kills()

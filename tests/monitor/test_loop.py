@@ -1,16 +1,19 @@
 import json
 import os
+from unittest import mock
 
 import pytest
 
 from sidecar.monitor import loop
+from sidecar.monitor.calm import LONGEST_REST_SECONDS
 from sidecar.monitor.plan import make_plan
 from sidecar.observations import LogChunk
 from sidecar.outputs.notices import Notices
+from sidecar.record.jobs import find_run
 from sidecar.render.style import Style
 from sidecar.settings import Settings
 from sidecar.system.process_tree import JobTree
-from tests.live import free_port, get
+from tests.live import free_port, get, until
 
 BEGAN = 1_800_000_000.0
 
@@ -18,13 +21,13 @@ BEGAN = 1_800_000_000.0
 class Driven:
     """A monitor whose job prints one step each second of a driven clock."""
 
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, **settings):
         self.published, self.seconds, self.address = [], 0, f"127.0.0.1:{free_port()}"
         monkeypatch.setattr(Notices, "update", lambda _, snapshot, changes: self.published.append(snapshot.now - BEGAN))
         monkeypatch.setattr(loop, "Clock", lambda: lambda: BEGAN + self.seconds)
         monkeypatch.setattr(os, "environ", os.environ.copy())
         monkeypatch.setattr("sidecar.monitor.publisher.start_log", lambda *_: None)
-        plan = make_plan(Settings(listen=self.address, state_dir=str(folder)), ["train"], Style())
+        plan = make_plan(Settings(listen=self.address, state_dir=str(folder), **settings), ["train"], Style())
         self.monitor = loop.Monitor(plan, JobTree(), BEGAN, lambda text: None)
 
     def train(self, seconds, loss="1.0"):
@@ -32,6 +35,11 @@ class Driven:
             self.seconds += 1
             self.monitor.deliver(LogChunk(source="stdout", data=f"step {self.seconds} loss {loss}\n".encode()))
             self.monitor._take_next(0)
+            self.monitor._tick_and_publish(BEGAN + self.seconds)
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.seconds += 1
             self.monitor._tick_and_publish(BEGAN + self.seconds)
 
     def served_step(self):
@@ -47,6 +55,32 @@ def test_a_healthy_run_is_published_seldom_and_a_failure_at_once_and_then_each_s
     run.train(12)
     run.train(3, loss="nan")
     assert run.published == [1, 6, 11, 13, 14, 15]
+
+
+def test_the_first_loss_is_recorded_at_once(run, tmp_path):
+    run.wait(1)
+    run.train(1)
+    until(lambda: not run.monitor._publisher._pending())
+    assert find_run(tmp_path, None, BEGAN).report.progress.loss == 1
+
+
+@pytest.mark.parametrize("trouble", [lambda run: run.wait(5), lambda run: run.train(1, loss="nan")])
+def test_the_sources_and_the_relay_rest_ever_longer_until_there_is_trouble(run, trouble):
+    told, poller = [], mock.Mock()
+    run.monitor.on_calm, run.monitor._pollers = told.append, [poller]
+    run.train(60)
+    rests = [call.args[0] for call in poller.set_rest.call_args_list]
+    assert told == [True] and rests == sorted(rests) and rests[0] < 3 and rests[-1] == LONGEST_REST_SECONDS
+    trouble(run)
+    assert told == [True, False] and poller.set_rest.call_args.args == (0,)
+
+
+@pytest.mark.parametrize(("settings", "loss"), [({"stall_after": 3}, "1.0"), ({}, "hidden")])
+def test_a_run_with_a_short_stall_limit_or_no_loss_is_never_calm(tmp_path, monkeypatch, settings, loss):
+    run, told = Driven(tmp_path, monkeypatch, **settings), []
+    run.monitor.on_calm = told.append
+    run.train(30, loss)
+    assert told == []
 
 
 def test_a_reader_sees_the_latest_step_and_never_an_earlier_one_after_it(run):

@@ -28,3 +28,25 @@ def test_a_source_that_raises_is_down_until_it_works_again_and_still_gets_its_la
     assert [status.up for status in statuses] == [True, False, True]
     assert "ZeroDivisionError" in guard.blind_spots()[0].message
     assert seen[-1].data == b"last words"
+
+
+class Restful(Source):
+    name, interval, longest_rest = "restful", 0.001, 600
+
+    def __init__(self):
+        super().__init__()
+        self.waits, wait = [], self.wake.wait
+        self.wake.wait = lambda seconds: (self.waits.append(seconds), wait(seconds))
+
+    def poll(self):
+        return []
+
+
+def test_a_source_rests_no_longer_than_it_allows_and_is_woken_when_the_calm_ends():
+    source = Restful()
+    poller = Poller(source, [].append, Guard())
+    poller.set_rest(900)
+    until(lambda: source.waits[-1:] == [600])
+    poller.set_rest(0)
+    until(lambda: source.waits[-1] == source.interval)
+    poller.stop()

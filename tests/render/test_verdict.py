@@ -20,6 +20,14 @@ def test_silence_is_not_passed_off_as_health():
     assert "ended for an unknown reason" in verdict(Replay().exit(None), Style())
 
 
+def test_a_run_that_has_only_just_begun_is_not_said_to_hide_its_loss():
+    replay = Replay()
+    replay.print("Loading the data")
+    assert "no loss has come yet" in verdict(replay.engine.snapshot().report, Style())
+    replay.engine.tick(replay.now + 600)
+    assert "no loss was visible" in verdict(replay.engine.snapshot().report, Style())
+
+
 def test_a_failure_reads_what_why_what_next_and_evidence():
     text = verdict(scan((FIXTURES / "core/paddleclas-label-out-of-range-then-719.log").read_bytes()), Style())
     assert "FAILED: device_assert" in text.splitlines()[0]

@@ -190,7 +190,7 @@ class StallDetector(Detector):
         if self._may_be_late(step) or self._bar_only_caught_up(step, steps):
             return
         self._step_before_silence = step
-        if self._watched_throughout:
+        if self._watched_throughout and self._quiet:  # most steps come in a batch, with no pause between them
             timing.silences.add(job.now, self._quiet)
             if self._has_processes:
                 self._note_pause(self._surely_idle_since, job.now)

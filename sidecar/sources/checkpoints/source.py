@@ -25,6 +25,7 @@ from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
 CALM_INTERVAL, URGENT_INTERVAL, KEEPING_INTERVAL = 2.5, 1.0, 0.2
+RESTING_INTERVAL = 10.0
 QUIET_SECONDS = 0.9
 """A checkpoint whose files have not changed for this long is taken to be complete."""
 MAX_FOLLOWED = 1000
@@ -68,6 +69,11 @@ class CheckpointSource(Source):
     @property
     def searching(self) -> bool:
         return self._places is not None and not self._doubts
+
+    @property
+    def longest_rest(self) -> float:
+        is_saving = not all(followed.settled for followed in list(self._followed.values()))
+        return RESTING_INTERVAL if self.interval == CALM_INTERVAL and not is_saving else 0.0
 
     def set_urgent(self, urgent: bool) -> None:
         """A healthy run is looked at seldom, and one in trouble at once."""
