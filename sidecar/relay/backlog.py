@@ -1,53 +1,35 @@
-"""What the monitor has yet to read: a bounded queue of whole frames. No I/O."""
+"""What the monitor has yet to read: a bounded queue of whole frames."""
 
-import zlib
+import math
 from collections import deque
 
 from sidecar.relay.protocol import HEADER, Message, frame
+from sidecar.relay.storage import Compressed, InFile, Repeated, Spill, Stored
 
 MAX_BYTES = 64 * 1024 * 1024
-MAX_BYTES_SAVED = 7 * MAX_BYTES
-"""By compression. With more than that waiting, the verdict would come too late."""
+MAX_BYTES_SAVED = 2 << 30
+"""By a spill or by compression. With more than that waiting, the verdict would come too late."""
+LAST_PART_BYTES = 8 << 20
+"""What a monitor still gets that has not caught up long after the job's end."""
 FRAME_OVERHEAD_BYTES = 128
 BATCH_BYTES = 64 * 1024
 MAX_EVENTS_KEPT_FROM_A_GAP = 256
 
-_PROBE_BYTES = 256
 _OUTPUT = (Message.STDOUT, Message.STDERR, Message.MERGED)
-_Frame = tuple[Message, bytes | bytearray]
-
-
-class _Compressed(bytes):
-    """A payload that is expanded again when its turn comes."""
-
-    full_length: int
-    repeats: bool
-    """The payload was these bytes over and over. That is the fastest kind of flood, and too fast for zlib."""
-
-    @classmethod
-    def of(cls, payload: bytes | bytearray) -> "_Compressed":
-        period = payload.find(payload[:_PROBE_BYTES], 1)
-        repeats = 0 < period <= len(payload) // 2 and payload.startswith(payload[period:])
-        stored = cls(payload[:period] if repeats else zlib.compress(payload, 1))
-        stored.full_length, stored.repeats = len(payload), repeats
-        return stored
-
-    def expanded(self) -> bytes:
-        if self.repeats:
-            return (self * (self.full_length // len(self) + 1))[: self.full_length]
-        return zlib.decompress(self)
+_Payload = bytes | bytearray
+_Frame = tuple[Message, _Payload]
 
 
 class Backlog:
-    """Frames wait here in order. When it is full, output can be compressed, and failing that the oldest is dropped.
+    """Frames wait here in order. When it is full, output can be stored, and failing that the oldest is dropped.
 
     Frames that were taken are kept for as long as they may lie unread in the socket, in case their reader dies.
     """
 
     def __init__(self) -> None:
         self.size = 0
-        self._saved = 0
-        self._frames: deque[_Frame] = deque()
+        self._saved, self._spill = 0, Spill()
+        self._frames: deque[tuple[Message, _Payload | Stored]] = deque()
         # The gap lies before all of `_frames`. It swallows output, but not the signals among it.
         self._gap_bytes = 0
         self._gap_events: deque[_Frame] = deque(maxlen=MAX_EVENTS_KEPT_FROM_A_GAP)
@@ -56,6 +38,11 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._frames or self._gap_bytes or self._gap_events)
+
+    @property
+    def waiting_bytes(self) -> int:
+        """`size` counts only what is in memory."""
+        return self.size + self._saved
 
     def is_full(self) -> bool:
         return self.size > MAX_BYTES
@@ -73,24 +60,29 @@ class Backlog:
             self._frames.append((message, bytearray(payload)))
         self.size += len(payload) + FRAME_OVERHEAD_BYTES
 
-    def compress_one(self) -> bool:
-        """Returns whether there was a frame left to try. A flood repeats itself, so it shrinks many times over."""
+    def note_written(self, data: bytes, fd: int, offset: int) -> None:
+        """This output can be read back from a file, so if it is the newest frame it need not stay in memory."""
+        if self._frames and self._frames[-1][1] is data:
+            self._replace(-1, InFile(data, fd, offset))
+
+    def store_one(self) -> bool:
+        """Makes the newest frame small that is not so yet. Returns whether there was one left to try."""
         if self._saved < MAX_BYTES_SAVED:
             for from_end, (message, payload) in enumerate(reversed(self._frames), 1):
-                if message in _OUTPUT and not isinstance(payload, _Compressed):
-                    smaller = _Compressed.of(payload)
-                    self._frames[-from_end] = message, smaller
-                    self.size -= len(payload) - len(smaller)
-                    self._saved += len(payload) - len(smaller)
+                if message in _OUTPUT and not isinstance(payload, Stored):
+                    self._replace(-from_end, Repeated.of(payload) or self._spill.store(payload) or Compressed(payload))
                     return True
         return False
 
-    def drop_oldest(self) -> None:
-        """Until it is no longer full."""
-        while self.is_full():
+    def drop_oldest(self, keep: float = math.inf) -> None:
+        """Until it is no longer full, and no more than `keep` bytes are waiting."""
+        while self.is_full() or self.waiting_bytes > keep:
             message, payload = self._pop()
-            if message in _OUTPUT:
-                self._gap_bytes += _full_length(payload)
+            if isinstance(payload, Stored):
+                self._gap_bytes += payload.full_length
+                payload.release()
+            elif message in _OUTPUT:
+                self._gap_bytes += len(payload)
             elif message is Message.DROPPED:
                 self._gap_bytes += int(payload)
             else:
@@ -103,8 +95,7 @@ class Backlog:
         self._close_gap()
         encoded, size = [], 0
         while self._frames and size < BATCH_BYTES:
-            message, stored = self._pop()
-            self._taken.append((message, stored.expanded() if isinstance(stored, _Compressed) else stored))
+            self._taken.append(_read_back(*self._pop()))
             encoded.append(frame(*self._taken[-1]))
             size += len(encoded[-1])
         self._taken_bytes += size
@@ -133,10 +124,15 @@ class Backlog:
         while self._gap_events:
             self._push_front(self._gap_events.pop())
 
-    def _pop(self) -> _Frame:
+    def _replace(self, index: int, stored: Stored) -> None:
+        self._frames[index] = self._frames[index][0], stored
+        self.size -= stored.full_length - len(stored)
+        self._saved += stored.full_length - len(stored)
+
+    def _pop(self) -> tuple[Message, _Payload | Stored]:
         message, stored = self._frames.popleft()
         self.size -= len(stored) + FRAME_OVERHEAD_BYTES
-        self._saved -= _full_length(stored) - len(stored)
+        self._saved -= stored.full_length - len(stored) if isinstance(stored, Stored) else 0
         return message, stored
 
     def _push_front(self, item: _Frame) -> None:
@@ -144,8 +140,12 @@ class Backlog:
         self._frames.appendleft(item)
 
 
-def _full_length(payload: bytes | bytearray) -> int:
-    return payload.full_length if isinstance(payload, _Compressed) else len(payload)
+def _read_back(message: Message, payload: _Payload | Stored) -> _Frame:
+    if not isinstance(payload, Stored):
+        return message, payload
+    data = payload.read()
+    payload.release()
+    return (Message.DROPPED, b"%d" % payload.full_length) if data is None else (message, data)
 
 
 def _length(item: _Frame) -> int:

@@ -16,6 +16,8 @@ from typing import NamedTuple
 STDIN, STDOUT, STDERR = 0, 1, 2
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _LONGEST_WAIT_SECONDS = 3600.0
+# ext4, XFS, Btrfs, ZFS and F2FS. An overlay may lie in memory, where it would count against the job's limit.
+_DISK_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 Wait = tuple[int, int, Callable[[], object]]
@@ -71,6 +73,11 @@ def peek(fd: int, scratch: Pipe, size: int) -> bytes:
     if _libc.tee(fd, scratch.write_end, size, os.SPLICE_F_NONBLOCK) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return os.read(scratch.read_end, size)
+
+
+def is_on_a_disk(path: str) -> bool:
+    status = (ctypes.c_ulong * 32)()  # struct statfs, which begins with the type
+    return _libc.statfs(os.fsencode(path), status) == 0 and status[0] in _DISK_FILE_SYSTEMS
 
 
 def plug_closed_standard_descriptors() -> set[int]:

@@ -27,6 +27,9 @@ class Listener:
 
     def copy(self, stream: Message, data: bytes) -> None: ...
 
+    def note_written(self, data: bytes, fd: int, offset: int) -> None:
+        """What `copy` was just given can now be read from this file."""
+
     def gathering(self) -> tuple[float, float]:
         """`copy` would only set aside what comes before the first time, and wants that by the second."""
         return -math.inf, -math.inf

@@ -33,6 +33,7 @@ class Outlet:
         self._appends = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
         self._can_splice = self._is_pipe or (stat.S_ISCHR(mode) and not self.is_terminal)
         self._small_splices = 0
+        self._reader: int | None = None
         self._limit = (_PIPE_BYTES if self._is_pipe else _SOCKET_BYTES) if self.has_reader else None
         if self._is_pipe:
             linux.grow_pipe(fd, PIPE_BYTES)  # small splices waste room, and the reader may not read before the end
@@ -65,6 +66,14 @@ class Outlet:
             return discard(stage, self.write(data))
         finally:
             self._state.writing_bytes = 0
+
+    def place_of_last_move(self, size: int) -> tuple[int, int] | None:
+        """A descriptor and an offset from which those bytes can be read back, unless someone else wrote too."""
+        with contextlib.suppress(OSError):
+            if self._is_file and os.fstat(self.fd).st_size == self._state.position + size:
+                self._reader = self._reader or os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+                return self._reader, self._state.position
+        return None
 
     def already_written(self, staged: bytes) -> int:
         """How many of the staged bytes a killed copier had written, but not yet removed from the stage."""

@@ -9,6 +9,7 @@ import time
 from collections import deque
 
 from sidecar.relay import linux
+from sidecar.relay.backlog import LAST_PART_BYTES
 from sidecar.relay.channels import PIPE_BYTES, Channel
 from sidecar.relay.linux import Pipe, Wait, Waiter
 from sidecar.relay.listener import Listener
@@ -30,7 +31,7 @@ NOTICE_RETRY_SECONDS = 0.05
 SEARCH_SECONDS = 1.0
 REREAD_BYTES = 4096
 # After the job's end the monitor gets this long to catch up on a file. Then it is given only the last part.
-CATCH_UP_SECONDS, LAST_PART_BYTES = 60.0, 8 << 20
+CATCH_UP_SECONDS = 60.0
 
 
 class Stream:
@@ -107,6 +108,7 @@ class RelayedStream(Stream):
         self._resume_at = 0.0
         self._idle_since = self._bulk_at = -math.inf
         self._room = 0
+        self._newest = b""
         if channel.is_held:
             self._room = linux.pipe_size(self._scratch.read_end)
             if size := linux.unread_bytes(stage.read_end):  # left by a copier that was killed
@@ -250,13 +252,21 @@ class RelayedStream(Stream):
             self._pieces.append((memoryview(notice), False))
         if after:
             self._pieces.append((memoryview(after), True))
+        self._newest = data
         self._listener.copy(self.channel.kind, data)
+
+    def _offer_the_file(self) -> None:
+        """The newest output has been written in one piece. A listener that is behind can read it there later."""
+        if self._listener.is_behind() and (place := self._outlet.place_of_last_move(len(self._newest))):
+            self._listener.note_written(self._newest, *place)
 
     def _write(self) -> None:
         while self._pieces or (self._placement.waiting and self._queue_overdue_notice()):
             (piece, is_job), reader_has_left = self._pieces[0], False
             try:
                 size = self._outlet.move(self._stage.read_end, piece) if is_job else self._outlet.write(piece)
+                if piece.obj is self._newest and size == len(self._newest):
+                    self._offer_the_file()
             except BlockingIOError:
                 self._blocked_since = min(self._blocked_since, time.monotonic())
                 self.due_at = math.inf

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from sidecar.relay import linux
-from sidecar.relay.backlog import BATCH_BYTES, Backlog
+from sidecar.relay.backlog import BATCH_BYTES, LAST_PART_BYTES, Backlog
 from sidecar.relay.batches import Batch
 from sidecar.relay.channels import RelayState
 from sidecar.relay.linux import STDERR, STDIN, STDOUT, Wait
@@ -30,6 +30,8 @@ STABLE_AFTER_SECONDS = 30.0
 STUCK_AFTER_SECONDS = 120.0
 VERDICT_SECONDS = 12.0
 MAX_BACKLOG_SECONDS = 120.0
+# So long after the job's end the monitor is given only the last part, for a verdict with a gap is better than none.
+LAST_PART_AFTER_SECONDS = 100.0
 
 MODULE = "sidecar.monitor.watch"
 MONITOR_FD = 3
@@ -86,6 +88,9 @@ class Supervisor(Listener):
             self._hold_the_job()
             self._backlog.drop_oldest()
 
+    def note_written(self, data: bytes, fd: int, offset: int) -> None:
+        self._backlog.note_written(data, fd, offset)
+
     def gathering(self) -> tuple[float, float]:
         return self._batch.ripe_at, self._batch.due_at
 
@@ -102,7 +107,7 @@ class Supervisor(Listener):
 
     def is_behind(self) -> bool:
         is_stuck = self._state.job_has_ended and time.monotonic() - self._fed_at > VERDICT_SECONDS
-        return self._backlog.size > BEHIND_BYTES and not is_stuck
+        return self._backlog.waiting_bytes > BEHIND_BYTES and not is_stuck
 
     def waits(self) -> list[Wait]:
         if not self._process:
@@ -210,10 +215,13 @@ class Supervisor(Listener):
     def _finish(self) -> None:
         if self._process:
             self._process.close()
+        self._backlog.drop_oldest(keep=0)  # which gives the disk's room back
         self._process, self.finished, self._backlog, self._unsent = None, True, Backlog(), memoryview(b"")
 
     def _exchange(self) -> None:
         self._receive()
+        if time.monotonic() - self._ended_at > LAST_PART_AFTER_SECONDS and not self.carries_on:
+            self._backlog.drop_oldest(keep=LAST_PART_BYTES)
         if self._unsent:
             self._flush()
 
@@ -222,14 +230,14 @@ class Supervisor(Listener):
             self._process.read_errors()
 
     def _hold_the_job(self) -> None:
-        """While we compress the backlog, or wait for the monitor, we read nothing, so the job waits too."""
+        """While we store the backlog, or wait for the monitor, we read nothing, so the job waits too."""
         began = time.monotonic()
         if began - self._held_at > HOLD_RENEWED_AFTER_SECONDS:
             self._hold_left = HOLD_SECONDS
         if self._hold_left <= 0:
             return
         while self._process and self._backlog.is_full() and (left := began + self._hold_left - time.monotonic()) > 0:
-            if self._backlog.compress_one():
+            if self._backlog.store_one():
                 continue
             for flush in linux.ready([(self._process.socket.fileno(), select.POLLOUT, self._flush)], left):
                 flush()

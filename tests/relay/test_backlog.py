@@ -8,7 +8,7 @@ from sidecar.relay.backlog import Backlog
 from sidecar.relay.protocol import FrameReader, Message
 
 CAP, SOCKET = 2000, 500
-STEPS = st.tuples(st.sampled_from(["out", "err", "signal", "take", "read", "die", "compress"]), st.integers(1, 900))
+STEPS = st.tuples(st.sampled_from(["out", "err", "signal", "take", "read", "die", "store"]), st.integers(1, 900))
 
 
 @given(st.lists(STEPS, max_size=80))
@@ -30,8 +30,8 @@ def test_across_drops_and_deaths_every_byte_is_delivered_or_declared_and_no_sign
             elif action == "read":
                 received += reader.feed(wire[:size])
                 wire = wire[size:]
-            elif action == "compress":
-                queue.compress_one()
+            elif action == "store":
+                queue.store_one()
             elif action == "die":
                 # A frame that was read in part is sent again whole.
                 queue.put_back(len(wire))
@@ -64,5 +64,5 @@ def test_a_flood_that_repeats_itself_comes_back_whole_even_with_something_new_at
     payload = (line * (length // len(line) + 1))[:length] + end
     queue = Backlog()
     queue.add(Message.STDOUT, payload)
-    queue.compress_one()
+    queue.store_one()
     assert queue.take(0).endswith(payload)

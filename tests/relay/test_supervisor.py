@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from sidecar.relay.protocol import Message
+from sidecar.relay.storage import Spill
 from tests.live import until
 from tests.relay.rig import PIPES, frames, job, marked, payloads, relay, release, run, state, witness_of
 
@@ -108,6 +109,53 @@ def test_a_flood_that_repeats_itself_is_kept_whole_for_a_frozen_monitor(lab):
     freeze(lab)
     release(lab, "go")
     assert process.wait(60) == 0 and b"".join(payloads(lab, Message.MERGED)) == ALL_LINES
+
+
+def flood_past_a_frozen_monitor(lab, constants, meanwhile=lambda: None, **streams):
+    """Random bytes, which do not compress. Returns them."""
+    (lab.folder / "flood").write_bytes(flood := os.urandom(8 << 20))
+    source = (
+        "gate('go'); sys.stdout.buffer.write(open('flood', 'rb').read()); sys.stdout.flush(); mark('done'); gate('end')"
+    )
+    constants = {"backlog.MAX_BYTES": 1 << 20, "supervisor.BEHIND_BYTES": 100_000, **constants}
+    process = lab.start(relay(job(source), constants=constants), **streams)
+    freeze(lab)
+    release(lab, "go")
+    marked(lab, "done")
+    meanwhile()
+    release(lab, "end")
+    assert process.wait(60) == 0
+    return flood
+
+
+def test_a_flood_waits_on_a_local_disk_for_a_frozen_monitor(lab):
+    if not Spill().store(b"x"):
+        pytest.skip("no local disk has room")
+    flood = flood_past_a_frozen_monitor(lab, {"supervisor.HOLD_SECONDS": 60})
+    assert b"".join(payloads(lab, Message.MERGED)) == flood
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_a_flood_to_a_shared_file_is_read_back_from_there_or_else_declared_lost(lab, rotated):
+    def rotate():
+        until(lambda: log.stat().st_size == len(others) + (8 << 20))
+        log.write_bytes(others * (1 << 20))
+
+    log, others = lab.folder / "log", b"step 1 loss nan\n"
+    log.write_bytes(others)
+    with log.open("ab") as file:
+        constants = {"supervisor.HOLD_SECONDS": 0}
+        flood = flood_past_a_frozen_monitor(lab, constants, rotate if rotated else lambda: None, stdout=file)
+    copied, dropped = b"".join(payloads(lab, Message.STDOUT)), sum(map(int, payloads(lab, Message.DROPPED)))
+    assert len(copied) + dropped == len(flood) and others not in copied
+    assert dropped if rotated else copied == flood
+
+
+def test_long_after_the_end_a_monitor_that_is_behind_gets_only_the_last_part(lab):
+    constants = {"backlog.MAX_BYTES": 1 << 30, "supervisor.LAST_PART_AFTER_SECONDS": 0}
+    flood = flood_past_a_frozen_monitor(lab, constants | {"supervisor.LAST_PART_BYTES": 1 << 20})
+    assert payloads(lab, Message.DROPPED) and b"".join(payloads(lab, Message.MERGED)).endswith(flood[-500_000:])
+    assert frames(lab)[-1] == (Message.EXIT, b"0")
 
 
 def test_a_burst_waits_for_the_monitor_rather_than_be_dropped(lab):
