@@ -62,7 +62,8 @@ def body(news: Announcement, report: Report, limit: int) -> str:
     why = [f"Why: {inert(incident.reason)}"] if incident.reason else []
     own = without_resume_advice(incident, report)
     what += [f"Checkpoint: {inert(report.resume_advice, MAX_RESUME_CHARS)}"] if own.advice != incident.advice else []
-    rest = [f"Next: {inert(words.advice(own))}", *evidence_lines(incident)]
+    rest = [f"Next: {inert(advice)}"] if (advice := words.advice(own)) else []
+    rest += evidence_lines(incident)
     whole = "\n".join(what + why + rest)
     return whole if len(whole) <= limit else _cut("\n".join(what + rest), limit)
 

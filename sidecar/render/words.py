@@ -71,7 +71,7 @@ def job_outcome(job: JobReport) -> str:
 
 def advice(incident: Incident) -> str:
     unsaid = incident.retryable and incident.failing and "retry" not in incident.advice.lower()
-    return incident.advice + " A retry may help." if unsaid else incident.advice
+    return f"{incident.advice} A retry may help.".lstrip() if unsaid else incident.advice
 
 
 def attempt_name(attempt: Attempt) -> str:

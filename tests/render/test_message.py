@@ -3,6 +3,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sidecar.incidents.announcer import Announcement
 from sidecar.model import Evidence
@@ -47,3 +48,8 @@ def test_no_text_can_open_a_tag_mention_link_or_line(text):
     made = inert(text)
     assert made.replace("\N{ZERO WIDTH SPACE}", "").isprintable()
     assert not re.search(r"<[^\s=]|@\S|\]\(|[`*]|~~|\|\||=\?", made)
+
+
+def test_an_incident_without_advice_gets_no_empty_line_for_it():
+    incident = replace(failure(), advice="")
+    assert "Next:" not in body(Announcement("opened", incident), snapshot(incident).report, 2000)
