@@ -1,48 +1,71 @@
-"""How much longer a training step takes under `watch`, to half a percent."""
+"""How much longer training takes under `watch`, to a fraction of half a percent.
 
+Two processes, or two minutes, differ in speed by more than the cost that is sought. But `watch` sleeps through most
+steps, and cannot slow those. So each stretch of steps in which it ran is compared with the steps on either side.
+"""
+
+import bisect
+import itertools
 import json
 import math
+import os
 import statistics
 import sys
 from pathlib import Path
 
+import psutil
+
 from benchmarks.harness import WATCH, Row, destination, monitor_of
 from tests.live import until
 
-SECONDS = 60
+SECONDS = 45
 TARGET = 0.005
-STEPS_PER_LINE = 24
+NEIGHBOURS = 2
+"""On each side."""
+CONTROL_SHIFT = 10
+"""The control does the same sums so many steps later, where `watch` did nothing."""
 
 
 def step_time(lab, options):
     for kind in ("a file", "a pipe", "a terminal"):
-        measure, result, change = _measure(lab, kind, STEPS_PER_LINE, SECONDS)
-        yield Row(measure, result, f"{TARGET:.1%}", change <= TARGET)
-    yield Row(*_measure(lab, "a pipe", 1, SECONDS / 2)[:2])
+        result, highest = _measure(lab, kind)
+        yield Row(f"Step time, ten lines a second to {kind}", result, f"{TARGET:.1%}", highest <= TARGET)
+    one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    yield Row("Step time, the same to a pipe with no core free", _measure(lab, "a pipe", one_core)[0])
 
 
-def _measure(lab, kind, steps_per_line, seconds):
+def _measure(lab, kind, prefix=()):
     with destination(lab, kind) as watched, destination(lab, kind) as bypass:
-        job = [sys.executable, Path(__file__).with_name("timed_steps.py"), seconds, steps_per_line, bypass]
-        process = lab.start([*WATCH, *job], stdout=watched, stderr=watched, pass_fds=[bypass])
-        (lab.folder / "pid").write_text(str(until(lambda: monitor_of(lab)).pid))
-        (lab.folder / "pid").rename(lab.folder / "monitor")
+        job = [sys.executable, Path(__file__).with_name("timed_steps.py"), SECONDS, bypass]
+        process = lab.start([*prefix, *WATCH, *job], stdout=watched, stderr=watched, pass_fds=[bypass])
+        until(lambda: monitor_of(lab))
+        wrapper = psutil.Process(process.pid)
+        lasting = [wrapper, *wrapper.children(), monitor_of(lab)]
+        (lab.folder / "draft").write_text(json.dumps([each.pid for each in lasting]))
+        (lab.folder / "draft").rename(lab.folder / "pids.json")
         assert process.wait() == 0
-    (lab.folder / "monitor").unlink()
-    rounds = json.loads((lab.folder / "rounds.json").read_text())
-    change = _median_with_interval([r["wrapped"] / statistics.mean([r["unwrapped"], r["control"]]) for r in rounds])
-    control = _median_with_interval([r["control"] / r["unwrapped"] for r in rounds])
-    lines = 1 / (steps_per_line * statistics.median(r["unwrapped"] for r in rounds))
-    result = f"{_in_words(*change)}; control {_in_words(*control)}"
-    return f"Step time, {lines:.0f} lines a second to {kind}", result, change[0]
+    (lab.folder / "pids.json").unlink()
+    seconds, ran = zip(*json.loads((lab.folder / "steps.json").read_text()), strict=True)
+    # Work on another core may be counted a step late, and leaves the caches cold for the step after.
+    touched = [any(ran[max(0, step - 1) : step + 2]) for step in range(len(ran))]
+    shifted = [touched[step - CONTROL_SHIFT] and not touched[step] for step in range(len(ran))]
+    quiet = [not is_touched for is_touched in touched]
+    change, margin = _share_lost(seconds, touched, quiet)
+    control = _share_lost(seconds, shifted, [is_quiet and not s for is_quiet, s in zip(quiet, shifted, strict=True)])
+    return f"{_in_words(change, margin)}; control {_in_words(*control)}", change + margin
 
 
-def _median_with_interval(ratios):
-    """As changes. The 95% interval is that of the sign test, which assumes nothing about the noise's shape."""
-    changes = sorted(ratio - 1 for ratio in ratios)
-    outside = max(0, math.floor(len(changes) / 2 - 0.98 * math.sqrt(len(changes))) - 1)
-    return statistics.median(changes), changes[outside], changes[-1 - outside]
+def _share_lost(seconds, chosen, usable):
+    """The time that the chosen steps took beyond their usable neighbours', and its 95% margin, as shares of the run."""
+    references, excesses = [step for step, is_usable in enumerate(usable) if is_usable], []
+    for is_chosen, group in itertools.groupby(range(len(seconds)), chosen.__getitem__):
+        if is_chosen:
+            stretch = list(group)
+            at = bisect.bisect(references, stretch[0])
+            usual = statistics.fmean(seconds[step] for step in references[max(0, at - NEIGHBOURS) : at + NEIGHBOURS])
+            excesses.append(sum(seconds[step] - usual for step in stretch))
+    return sum(excesses) / sum(seconds), 1.96 * statistics.stdev(excesses) * math.sqrt(len(excesses)) / sum(seconds)
 
 
-def _in_words(median, low, high):
-    return f"{median:+.2%} ({low:+.2%} to {high:+.2%})"
+def _in_words(change, margin):
+    return f"{change:+.2%} ({change - margin:+.2%} to {change + margin:+.2%})"
