@@ -7,7 +7,7 @@ SILENCE_SECONDS = 3.5
 CALM_AFTER_SECONDS = 4.0
 REST_SHARE = 0.5
 """Of the time for which the run has been calm."""
-LONGEST_REST_SECONDS = 10.0
+LONGEST_REST_SECONDS = 30.0
 SHORTEST_STALL_LIMIT = 10.0
 """A `--stall-after` below this leaves no time to rest."""
 

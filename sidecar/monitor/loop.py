@@ -38,7 +38,7 @@ EARLY_TICK_SHARE = 0.3
 """A tick that is nearly due is done while we are awake anyway."""
 NEWS_SECONDS = 0.1
 """The shortest time between two snapshots, however fast incidents change."""
-QUIET_SNAPSHOT_SECONDS = 5.0
+QUIET_SNAPSHOT_SECONDS, CALM_SNAPSHOT_SECONDS = 5.0, 10.0
 EVENTFUL_SECONDS = 60.0
 """Outputs hold some news back for a while, so every tick is published for this long after the last incident."""
 SERVER_WAIT_SECONDS = 0.1
@@ -251,7 +251,7 @@ class Monitor:
         """True if the job is to be stopped from now."""
         snapshot = self._snapshot()
         self._published_at, self._published_revision = now, self.engine.table.revision
-        self._snapshot_due = now + max(QUIET_SNAPSHOT_SECONDS, self._rest)
+        self._snapshot_due = now + min(max(QUIET_SNAPSHOT_SECONDS, self._rest), CALM_SNAPSHOT_SECONDS)
         if not all(incident.resolved for incident in snapshot.report.incidents):
             self._eventful_until = now + EVENTFUL_SECONDS
         self._publisher.publish(snapshot, catching_up=self._job.catching_up)

@@ -19,7 +19,8 @@ from sidecar.sources.files.tailer import Identity, Stamp, end_of, identity_of, s
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
-INTERVAL, RESTING_INTERVAL = 1.0, 10.0
+INTERVAL, RESTING_INTERVAL = 1.0, 4.0
+"""A neighbour's run that fits between two polls is not seen, and its files may pass for the job's."""
 ALERT_SECONDS = 10.0
 """After a new folder or file has appeared, in which rows may follow."""
 

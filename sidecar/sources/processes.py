@@ -22,6 +22,7 @@ from sidecar.system.process_tree import SHELLS, JobTree
 SWEEP_CPU_SHARE = 0.001
 MIN_INTERVAL = 2.0
 MAX_INTERVAL = 10.0
+RESTING_FACTOR = 5
 QUICK_SWEEPS = 4
 """A job builds its tree in its first moments, so the first sweeps come quickly."""
 QUICK_INTERVAL = 0.5
@@ -58,7 +59,7 @@ class ProcessSource(Source):
 
     @property
     def longest_rest(self) -> float:
-        return MAX_INTERVAL if self._sweeps >= QUICK_SWEEPS else 0.0
+        return RESTING_FACTOR * self.interval if self._sweeps >= QUICK_SWEEPS else 0.0
 
     def request_inspection(self) -> None:
         """The next poll, which this brings forward, yields an `Inspection` whatever can or cannot be seen."""

@@ -68,7 +68,7 @@ def test_the_first_loss_is_recorded_at_once(run, tmp_path):
 def test_the_sources_and_the_relay_rest_ever_longer_until_there_is_trouble(run, trouble):
     told, poller = [], mock.Mock()
     run.monitor.on_calm, run.monitor._pollers = told.append, [poller]
-    run.train(60)
+    run.train(70)
     rests = [call.args[0] for call in poller.set_rest.call_args_list]
     assert told == [True] and rests == sorted(rests) and rests[0] < 3 and rests[-1] == LONGEST_REST_SECONDS
     trouble(run)

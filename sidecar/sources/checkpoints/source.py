@@ -25,7 +25,7 @@ from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
 CALM_INTERVAL, URGENT_INTERVAL, KEEPING_INTERVAL = 2.5, 1.0, 0.2
-RESTING_INTERVAL = 10.0
+RESTING_INTERVAL = 5.0
 QUIET_SECONDS = 0.9
 """A checkpoint whose files have not changed for this long is taken to be complete."""
 MAX_FOLLOWED = 1000
