@@ -162,7 +162,8 @@ def _routine_overflows(part: _Part, series: list[_LineSeries]) -> Rows:
     for first, last in pairwise((np.flatnonzero(has_ended) + 1).tolist()):
         lowest = scales[last - 1]
         is_routine[first:last] = lowest > LOW_SCALE or (lowest >= COLLAPSED_SCALE and last - first <= _FEW_OVERFLOWS)
-    return rows[is_routine]
+    # The routine ones next to any others show the detector where those began and ended.
+    return rows[1:-1][is_routine[:-2] & is_routine[1:-1] & is_routine[2:]]
 
 
 def _add_neighbours(single: Mask, series: list[_LineSeries], events: Rows, *, following: bool) -> None:

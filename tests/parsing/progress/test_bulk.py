@@ -107,6 +107,13 @@ def test_a_loss_scale_that_collapses_among_routine_overflows_is_reported_as_line
     assert "from 1024" in incidents(report, Kind.NAN_GRADIENT)[0].summary
 
 
+def test_two_series_of_overflows_are_not_joined_by_leaving_out_a_routine_one_between_them():
+    scales = [1] * 10 + [4, 0.5] + [1] * 10 + [8]
+    log = steps(0, 300) + "".join(f"Gradient overflow. Skipping step, reducing loss scale to {s}\n" for s in scales)
+    with in_bulk():
+        assert not scan(log + steps(300, 400)).incidents
+
+
 @pytest.mark.parametrize("steps_between, fails", [(1, True), (20, False)])
 def test_overflows_at_the_lowest_scale_count_only_while_no_clean_steps_come_between(steps_between, fails):
     overflow = "Gradient overflow. Skipping step, reducing loss scale to 1\n"
