@@ -33,6 +33,8 @@ RANGE_FRACTION = 0.2
 """...and these fractions of the loss's level and of all the ground that it has covered."""
 LEAP_FROM_ZERO = 1.0
 """A policy's loss hovers at zero, so it has no level to be far above. It must rise by this much."""
+LONE_FACTOR = 2
+"""A leap of a single reading must reach this many times the level."""
 RETURN_READINGS = 20
 EXPLOSION_FACTOR = 30
 """Times the largest value that the run had shown `RETURN_READINGS` ago."""
@@ -207,7 +209,8 @@ class LossSpikeDetector(Detector):
         if exploded and not leap.reported:
             self._report(series, leap, step, "That is far above anything that this run has shown.")
         if value <= leap.back_below:
-            if not leap.reported:
+            is_one_hard_batch = len(leap.values) == 2 and leap.values[0] < LONE_FACTOR * leap.level
+            if not (leap.reported or is_one_hard_batch):
                 self._report(series, leap, step, f"That is far beyond its noise. It came back to {value:g}.")
             series.leap = None
             series.add(value)

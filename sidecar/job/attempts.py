@@ -186,11 +186,15 @@ class AttemptTracker:
             self._begin("launch")  # what was stopped had started after the last process ended
         self.current.has_errors, self._steps_since_error = True, 0
         self.current.has_exit |= bool(finding.exit_code)
+        self.note_crash(finding)
+        if (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
+            self._after_error = "loop"
+
+    def note_crash(self, finding: Finding) -> None:
+        """In a chain of exceptions, only the last shows whether the first has ended the process."""
         self.current.has_crash |= finding.traceback_origin == "top" or bool(finding.exit_code)
         if finding.ends_a_process:
             self._after_error, self._alive_after_error = "launch", False
-        elif (is_traceback or finding.kind is not Kind.EXCEPTION) and not self._after_error:
-            self._after_error = "loop"
 
     def _is_new_failure(self, finding: Finding) -> bool:
         """False for what the launch that crashed may yet print: a slow rank starts, and loses the one that crashed."""

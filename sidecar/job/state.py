@@ -13,7 +13,7 @@ from sidecar.job.resources import Resources
 from sidecar.job.steps import Step
 from sidecar.model import STALL_KINDS, Incident, Progress, Report
 from sidecar.observations import CatchingUp, JobExit, LogEnd, Observation, OutputBlocked, Reading, SourceStatus
-from sidecar.observations.errors import Finding, Milestone
+from sidecar.observations.errors import Elaboration, Finding, Milestone
 from sidecar.observations.nodes import PeerFacts
 
 
@@ -138,6 +138,8 @@ class JobState:
         match observation:
             case Finding():
                 self.attempts.note_finding(observation)
+            case Elaboration():
+                self.attempts.note_crash(observation.finding)
             case Milestone():
                 self.attempts.note_milestone(observation)
             case LogEnd() if not self.live and (self.attempts.current.has_errors or len(self.attempts.all) > 1):

@@ -81,3 +81,9 @@ def test_one_term_of_several_must_exceed_all_that_it_has_shown(peak, spikes):
 
 def test_a_fall_after_a_steep_climb_is_no_leap():
     assert all(spike.details["peak"] > spike.details["before"] for spike in spikes([*[0.5] * 5, *[62.0] * 10, 50.0]))
+
+
+@pytest.mark.parametrize("leap, is_spike", [([1.8], False), ([1.8, 1.7], True), ([2.5], True)])
+def test_a_single_reading_is_a_spike_only_if_it_doubles_the_level(leap, is_spike):
+    calm = curve(100, 1.0, noise=0.005)
+    assert bool(spikes([*calm, *leap, *calm])) == is_spike

@@ -309,6 +309,18 @@ def test_a_nan_that_ends_the_process_fails_a_sweep():
     assert scan(sweep("hydra", 3) + CRASH.format("ValueError: the loss is nan")).root_cause.kind is Kind.NAN_LOSS
 
 
+@pytest.mark.parametrize("outermost", ["<module>", "run_and_report"])
+def test_so_does_one_that_ends_it_through_another_exception(outermost):
+    first = CRASH.format("ValueError: the loss is nan").replace("<module>", "sweep")
+    last = CRASH.format("ValueError: no values were told").replace("<module>", outermost)
+    chain = f"{first}\nDuring handling of the above exception, another exception occurred:\n\n{last}"
+    assert scan(sweep("hydra", 3) + chain).root_cause.kind is Kind.NAN_LOSS
+
+
+def test_a_later_loop_that_counts_from_one_without_a_loss_leaves_the_step_alone():
+    assert scan(steps() + "Iter 1: mAP 0.38\nIter 2: mAP 0.51\n").progress.step == 40
+
+
 def test_steps_that_start_again_after_a_stop_are_a_new_launch():
     report = scan(steps() + SIGTERM + steps())
     assert (report.status, statuses(report)) == ("healthy", ["failed", "healthy"])

@@ -252,6 +252,9 @@ class MessageReader:
             traceback.finding = with_frame(lead, traceback.frame)
             yield Elaboration(finding=traceback.finding)
         if lead and finding.kind is Kind.EXCEPTION and not supersedes:
+            if traceback.finding and traceback.origin == "top" != lead.traceback_origin:
+                traceback.finding = replace(traceback.finding, traceback_origin="top")
+                yield Elaboration(finding=traceback.finding)
             return
         if lead and supersedes and _is_plain(lead) and lead.evidence[0] not in finding.evidence:
             evidence = (*finding.evidence, lead.evidence[0])

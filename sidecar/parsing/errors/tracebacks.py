@@ -21,6 +21,8 @@ _THREAD_STARTS = ("_bootstrap", "_bootstrap_inner", "__bootstrap_inner", "_feed"
 OTHER_THREAD = r"Exception in thread |exception was never retrieved"
 HYDRA_JOB = r"Error executing job with overrides"
 """Hydra prints the traceback below this without its outer frames, and exits."""
+_HYDRA_MAIN = "run_and_report"
+"""Any other error is printed from this frame of Hydra's, which then exits too."""
 
 _LINK = re.compile(
     r"(?P<handling>During handling of the above)|(?P<cause>was the direct cause of the following)"
@@ -121,7 +123,7 @@ class Traceback:
     @property
     def precedes_flush(self) -> bool:
         """Python empties the buffer of stdout before it prints a script's traceback, but not under `-m`."""
-        return self._hydra or self._starts_in("_run_module_as_main")
+        return self._hydra or self._starts_in("_run_module_as_main", _HYDRA_MAIN)
 
     @property
     def script(self) -> str | None:

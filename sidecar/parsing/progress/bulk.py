@@ -44,7 +44,7 @@ class _LineSeries(NamedTuple):
     columns: Columns
 
 
-class _Part:
+class _BlockPart:
     """Consecutive lines of a block, with what their shapes say."""
 
     def __init__(self, lines: ShapedLines, table: ShapeTable, starts: Rows, shapes: Rows) -> None:
@@ -90,7 +90,7 @@ class BulkReader:
         headers = np.flatnonzero(self._table.facts().is_header[lines.shape_numbers])
         ends = headers[np.diff(lines.shape_numbers[headers], prepend=-1) != 0] + 1
         for start, end in pairwise(sorted({0, *ends.tolist(), len(landmarks)})):
-            part = _Part(
+            part = _BlockPart(
                 lines, self._table, lines.starts[start:end], self._under_header(lines.shape_numbers[start:end])
             )
             with np.errstate(all="ignore"):
@@ -111,7 +111,7 @@ class BulkReader:
             meanings[shape] = self._table.under_header(shape, header)
         return meanings[shapes]
 
-    def _choose(self, part: _Part, landmarks: Mask) -> tuple[list[_LineSeries], Rows]:
+    def _choose(self, part: _BlockPart, landmarks: Mask) -> tuple[list[_LineSeries], Rows]:
         """The part's series, and the lines that are to be interpreted."""
         facts, shapes = part.facts, part.shapes
         readings = np.flatnonzero(facts.kind[shapes])
@@ -149,7 +149,7 @@ class BulkReader:
         return single
 
 
-def _routine_overflows(part: _Part, series: list[_LineSeries]) -> Rows:
+def _routine_overflows(part: _BlockPart, series: list[_LineSeries]) -> Rows:
     """The lines that tell of overflows after which the scale rose or training went on, and that were not stuck low."""
     rows = np.flatnonzero(part.facts.is_overflow[part.shapes])
     if (scales := part.values("scale", rows)) is None:
@@ -175,7 +175,7 @@ def _add_neighbours(single: Mask, series: list[_LineSeries], events: Rows, *, fo
             single[one.lines.take(after, mode="clip")] = True
 
 
-def _series_of(part: _Part, rows: Rows, landmarks: Mask) -> list[_LineSeries] | None:
+def _series_of(part: _BlockPart, rows: Rows, landmarks: Mask) -> list[_LineSeries] | None:
     """Sorts the lines `rows` into series; None if there are too many. Adds skipped updates to the `landmarks`."""
     if not len(rows):
         return []

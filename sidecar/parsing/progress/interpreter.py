@@ -59,7 +59,7 @@ class Interpreter:
         self._wordings: LRUCache[str, float | None] = LRUCache(MAX_WORDINGS)
         """Those that were seen with a finite loss, and the last count of those that may be counters."""
         self._has_plain_loss = False
-        self._has_numbered_loss = False
+        self._step_of_last_loss: int | None = None
         self._unnamed: LRUCache[str, _UnnamedValue] = LRUCache(MAX_WORDINGS)
         self._average_was_finite = True
         self._has_counters = False
@@ -161,8 +161,9 @@ class Interpreter:
         may_train = layout.training or (layout.unknown_bar and total is not None and total == self._bare_total)
         if losses and not layout.training and self._after_heading == 1:
             self._after_heading = 0
-        if layout.is_prose and not losses and self._has_numbered_loss:
-            may_train = False
+        if not losses and self._step_of_last_loss is not None:
+            is_another_loop = layout.lone_step is not None and (step or 0) < self._step_of_last_loss
+            may_train = may_train and not (layout.is_prose or is_another_loop)
         training = may_train and not self._is_evaluation(layout, step, total, epoch)
         if training and layout.lone_step is not None:
             # Of `total_timesteps`, `iterations` and `n_updates`, each on its own line, one is the step.
@@ -175,7 +176,8 @@ class Interpreter:
             if step is None and epoch is None:
                 return None, set_aside
             losses = {}
-        self._has_numbered_loss |= training and bool(losses) and step is not None
+        if training and losses and step is not None:
+            self._step_of_last_loss = step
         if training and layout.unnamed and (losses or not self._has_plain_loss):
             losses |= self._unnamed_losses(layout, text)
         if training and epoch is not None:
@@ -252,7 +254,7 @@ class Interpreter:
         """Why the losses do not count. Where the loss itself is printed, its average is news only when it turns NaN."""
         if layout.bar and step == 0 and not self._has_plain_loss and not all_finite(losses):
             return SetAside(layout.rule, "before the first step, a bar's loss is the mean of nothing")
-        if layout.is_prose and self._has_numbered_loss:
+        if layout.is_prose and self._step_of_last_loss is not None:
             return SetAside(layout.rule, "it reads like prose, and the log has losses with their steps")
         if layout.guessed:
             return SetAside(layout.rule, "the log has a loss that is called so") if self._has_plain_loss else None
