@@ -1,13 +1,10 @@
-"""Whether the run needs close attention. No I/O: the time is handed in."""
+"""Whether the run needs close attention. No I/O and no clock."""
 
 from sidecar.job.state import JobView
 
 SILENCE_SECONDS = 3.5
 """Without a step for this long, a stall may have begun."""
-CALM_AFTER_SECONDS = 4.0
-REST_SHARE = 0.5
-"""Of the time for which the run has been calm."""
-LONGEST_REST_SECONDS = 30.0
+CALM_AFTER_SECONDS = 5.0
 SHORTEST_STALL_LIMIT = 10.0
 """A `--stall-after` below this leaves no time to rest."""
 
@@ -24,12 +21,11 @@ class Calm:
         self._news: object = None
         self._since = job.now
 
-    def rest(self, news: object) -> float:
-        """How long a look may be put off, or 0 if the run is not calm. Any change in `news` ends the calm."""
+    def holds(self, news: object) -> bool:
+        """Any change in `news` ends the calm."""
         job = self._job
         advances = job.last_progress_at is not None and job.now - job.last_progress_at < SILENCE_SECONDS
         in_trouble = job.checkpoints.in_trouble or any(i.failing for i in job.incidents)
         if not (self._is_possible and advances and job.progress.losses) or in_trouble or news != self._news:
             self._since, self._news = job.now, news
-        lasted = job.now - self._since
-        return min(LONGEST_REST_SECONDS, REST_SHARE * lasted) if lasted >= CALM_AFTER_SECONDS else 0.0
+        return job.now - self._since >= CALM_AFTER_SECONDS

@@ -23,7 +23,7 @@ from sidecar.monitor.publisher import Publisher
 from sidecar.monitor.rule_cache import load_signatures
 from sidecar.monitor.slurm import ask_why_stopped
 from sidecar.monitor.stop import Stopper
-from sidecar.observations import CatchingUp, JobExit, Observation, SourceStatus, StopBegan
+from sidecar.observations import CatchingUp, JobExit, LogChunk, Observation, SourceStatus, StopBegan
 from sidecar.observations.checkpoints import WorkerEnded
 from sidecar.observations.processes import Inspection
 from sidecar.record.archive import read_report, read_series, run_folder
@@ -38,7 +38,7 @@ EARLY_TICK_SHARE = 0.3
 """A tick that is nearly due is done while we are awake anyway."""
 NEWS_SECONDS = 0.1
 """The shortest time between two snapshots, however fast incidents change."""
-QUIET_SNAPSHOT_SECONDS, CALM_SNAPSHOT_SECONDS = 5.0, 10.0
+QUIET_SNAPSHOT_SECONDS, CALM_SNAPSHOT_SECONDS = 5.0, 15.0
 EVENTFUL_SECONDS = 60.0
 """Outputs hold some news back for a while, so every tick is published for this long after the last incident."""
 SERVER_WAIT_SECONDS = 0.1
@@ -121,7 +121,8 @@ class Monitor:
         self.stopper = Stopper(settings, tree, signatures.rules, self._publisher.remark)
         self._tick_due = self._snapshot_due = self._published_at = self._eventful_until = 0.0
         self._published_revision = 0
-        self._calm, self._rest, self._tick_seconds = Calm(self._job, settings.stall_after), 0.0, TICK_SECONDS
+        self._calm, self._is_calm = Calm(self._job, settings.stall_after), False
+        self._logs_in_mid_line: set[str] = set()
         self._nodes = NodeLink(plan, plan.job_folder, self.engine, self.deliver) if plan.job_folder else None
 
     @property
@@ -201,6 +202,8 @@ class Monitor:
             self.engine.observe(observation, self._clock())
             if isinstance(observation, Inspection) and (stacks := self.stopper.take_stacks(observation)):
                 self.engine.observe(stacks)
+        if isinstance(observation, LogChunk):
+            self._note_line_end(observation)
         if isinstance(observation, SourceStatus | CatchingUp):
             self._snapshot_due = 0.0
         if not had_loss and self._job.progress.losses:  # until that is published, the run is not called healthy
@@ -209,6 +212,13 @@ class Monitor:
             self._checkpoints.note_end(observation)
             self._tick_due = 0.0
         return True
+
+    def _note_line_end(self, chunk: LogChunk) -> None:
+        if chunk.data.endswith(b"\n"):
+            self._logs_in_mid_line.discard(chunk.source)
+        else:
+            self._logs_in_mid_line.add(chunk.source)
+            self._tick_due = min(self._tick_due, self._clock() + TICK_SECONDS)
 
     def _work_on_checkpoints(self, *, ending: bool = False) -> bool:
         """True while some are being checked or copied."""
@@ -235,23 +245,25 @@ class Monitor:
         if inspect and self._processes:
             self._processes.request_inspection()
 
+    @property
+    def _tick_seconds(self) -> float:
+        """It takes a tick to read a bar's last state, and to tell the other nodes."""
+        return CALM_TICK_SECONDS if self._is_calm and not (self._logs_in_mid_line or self._nodes) else TICK_SECONDS
+
     def _set_pace(self, now: float) -> None:
         news = self.engine.table.revision, self._job.attempts.current.number
-        rest = self.engine.guard.call("Calm", self._calm.rest, news) or 0.0
-        if bool(rest) != bool(self._rest):
-            self.on_calm(bool(rest))
-        if rest != self._rest:
+        if self._is_calm != bool(self.engine.guard.call("Calm", self._calm.holds, news)):
+            self._is_calm = not self._is_calm
+            self.on_calm(self._is_calm)
             for poller in self._pollers:
-                poller.set_rest(rest)
-        # The other nodes go by what each tick tells them.
-        self._rest, self._tick_seconds = rest, CALM_TICK_SECONDS if rest and not self._nodes else TICK_SECONDS
+                poller.set_calm(self._is_calm)
         self._tick_due = min(self._tick_due, now + self._tick_seconds)
 
     def _publish(self, now: float) -> bool:
         """True if the job is to be stopped from now."""
         snapshot = self._snapshot()
         self._published_at, self._published_revision = now, self.engine.table.revision
-        self._snapshot_due = now + min(max(QUIET_SNAPSHOT_SECONDS, self._rest), CALM_SNAPSHOT_SECONDS)
+        self._snapshot_due = now + (CALM_SNAPSHOT_SECONDS if self._is_calm else QUIET_SNAPSHOT_SECONDS)
         if not all(incident.resolved for incident in snapshot.report.incidents):
             self._eventful_until = now + EVENTFUL_SECONDS
         self._publisher.publish(snapshot, catching_up=self._job.catching_up)

@@ -1,6 +1,8 @@
 """Runs each source in a thread of its own, so that one that blocks or raises costs only its own view."""
 
+import itertools
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 from sidecar.guard import Guard
@@ -8,18 +10,21 @@ from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import Source
 
 RETRY_SECONDS = 5.0
+TURN_SECONDS = 0.002
+
+_turns = itertools.count()
 
 
 class Poller:
     """Polls one source until told to stop. Sources give their status at every poll; only a change is passed on."""
 
     def __init__(self, source: Source, deliver: Callable[[Observation], None], guard: Guard) -> None:
-        self.name = source.name
+        self.name, self._turn = source.name, next(_turns)
         self._source, self._deliver, self._guard = source, deliver, guard
         self._status = SourceStatus(source=source.name, up=True)
         self._failed = False
         self._stopping = False
-        self._rest = 0.0
+        self._is_calm = False
         self.done = False
         threading.Thread(target=self._run, name=source.name, daemon=True).start()
 
@@ -28,10 +33,10 @@ class Poller:
         self._stopping = True
         self._source.wake.set()
 
-    def set_rest(self, seconds: float) -> None:
-        """How long the source may go unpolled, if it allows that itself. When a rest ends, it is polled at once."""
-        self._rest = seconds
-        if not seconds and self._source.longest_rest:
+    def set_calm(self, is_calm: bool) -> None:
+        """When the calm ends, a source that was resting is polled at once."""
+        self._is_calm = is_calm
+        if not is_calm and self._source.calm_interval:
             self._source.wake.set()
 
     def _run(self) -> None:
@@ -40,13 +45,21 @@ class Poller:
         while True:
             self._poll(source.poll)
             if not self._stopping:
-                rest = RETRY_SECONDS if self._failed else min(self._rest, source.longest_rest)
-                source.wake.wait(max(source.interval, rest))
+                source.wake.wait(self._pause())
                 source.wake.clear()
             if self._stopping:
                 break
         self._poll(source.last_poll)
         self.done = True
+
+    def _pause(self) -> float:
+        source = self._source
+        if self._failed:
+            return max(source.interval, RETRY_SECONDS)
+        if not (self._is_calm and (rest := source.calm_interval)):
+            return source.interval
+        # Resting sources wake one just after another, to share warm caches and one list of the machine's processes.
+        return rest - (time.monotonic() - self._turn * TURN_SECONDS) % rest
 
     def _poll(self, poll: Callable[[], Iterable[Observation]]) -> None:
         had_failed = self._failed

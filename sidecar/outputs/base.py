@@ -14,7 +14,7 @@ class Output:
         """Called first, in a monitor that takes over from one that died. `report` is what the record held."""
 
     def update(self, snapshot: Snapshot, changes: Sequence[Change]) -> None:
-        """Called at once when an incident changes, each second while one is open or recent, and else every 5-12 s."""
+        """Called at once when an incident changes, each second while one is open or recent, else every 5 or 15 s."""
 
     def finish(self, snapshot: Snapshot) -> None:
         """Called once, after a last `update` with the same final snapshot."""

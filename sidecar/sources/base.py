@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 from sidecar.observations import Observation
 
+REST_SECONDS = 5.0
+"""No longer, because a neighbour's run that fits between two polls is not seen, and its files may pass for ours."""
+
 
 class Source:
     """Reads one thing about a live job. The monitor polls each source in a thread of its own.
@@ -23,8 +26,8 @@ class Source:
         """Set this event to be polled before the interval is over."""
 
     @property
-    def longest_rest(self) -> float:
-        """How far apart the polls may be while the run is calm."""
+    def calm_interval(self) -> float:
+        """Seconds between polls while the run is calm, as a multiple of `REST_SECONDS`. At 0, `interval` holds."""
         return 0.0
 
     def poll(self) -> Iterable[Observation]:

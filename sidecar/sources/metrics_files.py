@@ -9,7 +9,7 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from sidecar.observations import CatchingUp, Observation, SourceStatus
-from sidecar.sources.base import Source
+from sidecar.sources.base import REST_SECONDS, Source
 from sidecar.sources.files.discovered import DiscoveredMetrics, may_hold_metrics, records_training
 from sidecar.sources.files.events import FolderEvents
 from sidecar.sources.files.finding import PathPattern, folders_of_process
@@ -19,8 +19,7 @@ from sidecar.sources.files.tailer import Identity, Stamp, end_of, identity_of, s
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
-INTERVAL, RESTING_INTERVAL = 1.0, 4.0
-"""A neighbour's run that fits between two polls is not seen, and its files may pass for the job's."""
+INTERVAL = 1.0
 ALERT_SECONDS = 10.0
 """After a new folder or file has appeared, in which rows may follow."""
 
@@ -54,10 +53,10 @@ class MetricsSource(Source):
         self._alert_until = 0.0
 
     @property
-    def longest_rest(self) -> float:
+    def calm_interval(self) -> float:
         """Only the search for files can wait. The rows of a known one may be the first sign of a fault."""
         is_needed = self._followed or self._named.patterns or time.monotonic() < self._alert_until
-        return 0.0 if is_needed else RESTING_INTERVAL
+        return 0.0 if is_needed else REST_SECONDS
 
     def poll(self) -> Iterator[Observation]:
         yield from self._read(last=False)
@@ -75,7 +74,7 @@ class MetricsSource(Source):
     def _on_new_path(self, path: str) -> bool:
         if self._discovered and (may_hold_metrics(path) or os.path.isdir(path)):
             self._discovered.folders.note_new_path(path)
-            was_resting, self._alert_until = self.longest_rest, time.monotonic() + ALERT_SECONDS
+            was_resting, self._alert_until = self.calm_interval, time.monotonic() + ALERT_SECONDS
             if was_resting:
                 self.wake.set()
         if path in self._followed:

@@ -13,7 +13,7 @@ from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.processes import ProcessSample, ProcessState, ProcessSweep, ProgramExit
 from sidecar.settings import StackMode
-from sidecar.sources.base import Source
+from sidecar.sources.base import REST_SECONDS, Source
 from sidecar.sources.inspections import MAX_COMMAND_CHARS, Inspector, is_fork
 from sidecar.system import proc
 from sidecar.system.exit_status import ExitWatch
@@ -22,7 +22,7 @@ from sidecar.system.process_tree import SHELLS, JobTree
 SWEEP_CPU_SHARE = 0.001
 MIN_INTERVAL = 2.0
 MAX_INTERVAL = 10.0
-RESTING_FACTOR = 5
+MAX_RESTS = 6
 QUICK_SWEEPS = 4
 """A job builds its tree in its first moments, so the first sweeps come quickly."""
 QUICK_INTERVAL = 0.5
@@ -58,8 +58,8 @@ class ProcessSource(Source):
         self._sweeps = 0
 
     @property
-    def longest_rest(self) -> float:
-        return RESTING_FACTOR * self.interval if self._sweeps >= QUICK_SWEEPS else 0.0
+    def calm_interval(self) -> float:
+        return REST_SECONDS * min(MAX_RESTS, round(self.interval)) if self._sweeps >= QUICK_SWEEPS else 0.0
 
     def request_inspection(self) -> None:
         """The next poll, which this brings forward, yields an `Inspection` whatever can or cannot be seen."""

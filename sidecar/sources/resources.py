@@ -13,12 +13,12 @@ import psutil
 from sidecar.model import BlindSpot
 from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.hardware import Capacity, OomKills
-from sidecar.sources.base import Source
+from sidecar.sources.base import REST_SECONDS, Source
 from sidecar.system.cgroup import Cgroup, CgroupFiles, find_cgroup, host_oom_kills, membership, tightest_memory
 from sidecar.system.disks import Disks, measure
 from sidecar.system.process_tree import JobTree
 
-USUAL_SECONDS, RESTING_SECONDS = 2.0, 6.0
+USUAL_SECONDS = 2.0
 BUSY_SECONDS = 0.5
 """Between the first polls, and while something is filling fast."""
 FAST_SHARE = 0.02
@@ -48,8 +48,8 @@ class ResourceSource(Source):
         self._polls = self._stuck_polls = 0
 
     @property
-    def longest_rest(self) -> float:
-        return RESTING_SECONDS if self.interval == USUAL_SECONDS else 0.0
+    def calm_interval(self) -> float:
+        return REST_SECONDS if self.interval == USUAL_SECONDS else 0.0
 
     def poll(self) -> Iterator[Observation]:
         self._polls += 1

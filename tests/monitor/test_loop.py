@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 
 from sidecar.monitor import loop
-from sidecar.monitor.calm import LONGEST_REST_SECONDS
 from sidecar.monitor.plan import make_plan
 from sidecar.observations import LogChunk
 from sidecar.outputs.notices import Notices
@@ -65,14 +64,15 @@ def test_the_first_loss_is_recorded_at_once(run, tmp_path):
 
 
 @pytest.mark.parametrize("trouble", [lambda run: run.wait(5), lambda run: run.train(1, loss="nan")])
-def test_the_sources_and_the_relay_rest_ever_longer_until_there_is_trouble(run, trouble):
+def test_the_sources_and_the_relay_rest_until_there_is_trouble(run, trouble):
     told, poller = [], mock.Mock()
     run.monitor.on_calm, run.monitor._pollers = told.append, [poller]
-    run.train(70)
-    rests = [call.args[0] for call in poller.set_rest.call_args_list]
-    assert told == [True] and rests == sorted(rests) and rests[0] < 3 and rests[-1] == LONGEST_REST_SECONDS
+    run.train(4)
+    assert told == []
+    run.train(20)
+    assert told == [True]
     trouble(run)
-    assert told == [True, False] and poller.set_rest.call_args.args == (0,)
+    assert told == [True, False] and poller.set_calm.call_args_list == [mock.call(True), mock.call(False)]
 
 
 @pytest.mark.parametrize(("settings", "loss"), [({"stall_after": 3}, "1.0"), ({}, "hidden")])
@@ -81,6 +81,15 @@ def test_a_run_with_a_short_stall_limit_or_no_loss_is_never_calm(tmp_path, monke
     run.monitor.on_calm = told.append
     run.train(30, loss)
     assert told == []
+
+
+def test_a_bars_last_state_is_read_within_a_second_in_a_calm_run_too(run):
+    run.train(20)
+    run.monitor.deliver(LogChunk(source="stderr", data=b"\r 21%|##| 21/100 [00:21<01:19, 1.00it/s, loss=nan]"))
+    run.monitor._tick_due = BEGAN + run.seconds + loop.CALM_TICK_SECONDS
+    run.monitor._take_next(0)
+    run.wait(1)
+    assert run.monitor.engine.snapshot().report.status == "failed"
 
 
 def test_a_reader_sees_the_latest_step_and_never_an_earlier_one_after_it(run):

@@ -31,7 +31,7 @@ def test_a_source_that_raises_is_down_until_it_works_again_and_still_gets_its_la
 
 
 class Restful(Source):
-    name, interval, longest_rest = "restful", 0.001, 600
+    name, interval, calm_interval = "restful", 0.001, 1e9
 
     def __init__(self):
         super().__init__()
@@ -42,11 +42,11 @@ class Restful(Source):
         return []
 
 
-def test_a_source_rests_no_longer_than_it_allows_and_is_woken_when_the_calm_ends():
+def test_a_source_rests_in_a_calm_run_and_is_woken_when_that_ends():
     source = Restful()
     poller = Poller(source, [].append, Guard())
-    poller.set_rest(900)
-    until(lambda: source.waits[-1:] == [600])
-    poller.set_rest(0)
+    poller.set_calm(True)
+    until(lambda: source.waits and source.waits[-1] > 1)
+    poller.set_calm(False)
     until(lambda: source.waits[-1] == source.interval)
     poller.stop()

@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -128,3 +129,18 @@ def test_a_notice_is_seen_while_a_bar_holds_the_line(lab):
 def test_the_verdict_has_a_line_of_its_own_on_standard_error(lab):
     command = relay(["sh", "-c", "printf out; printf err >&2"], at_exit="send(NOTICE, b'VERDICT\\n'); send(DONE)")
     assert run(lab, command) == (0, b"out", b"err\nVERDICT\n")
+
+
+SINGLE_LINES = "for i in range(60): os.write(1, b'%04d\\n' % i * 400); time.sleep(.003)"
+ALL_SINGLE_LINES = b"".join(b"%04d\n" % i * 400 for i in range(60))
+
+
+def test_single_lines_that_fill_the_readers_socket_are_neither_lost_nor_repeated(lab):
+    ours, its = socket.socketpair()
+    with ours, its:
+        its.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        process = lab.start(relay(job(f"gate('monitor-0')\n{SINGLE_LINES}\nmark('done')")), stdout=its)
+        marked(lab, "done")
+        assert ours.recv(len(ALL_SINGLE_LINES), socket.MSG_WAITALL) == ALL_SINGLE_LINES
+        assert process.wait(60) == 0
+    assert b"".join(payloads(lab, Message.STDOUT)) == ALL_SINGLE_LINES

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sidecar.observations import Observation, SourceStatus
 from sidecar.observations.checkpoints import CheckpointGone, CheckpointMentioned, CheckpointSeen
 from sidecar.parsing.checkpoints import names
-from sidecar.sources.base import Source
+from sidecar.sources.base import REST_SECONDS, Source
 from sidecar.sources.checkpoints import layout
 from sidecar.sources.checkpoints.held import HeldFiles
 from sidecar.sources.checkpoints.layout import StoredCheckpoint
@@ -25,7 +25,6 @@ from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
 CALM_INTERVAL, URGENT_INTERVAL, KEEPING_INTERVAL = 2.5, 1.0, 0.2
-RESTING_INTERVAL = 5.0
 QUIET_SECONDS = 0.9
 """A checkpoint whose files have not changed for this long is taken to be complete."""
 MAX_FOLLOWED = 1000
@@ -71,9 +70,9 @@ class CheckpointSource(Source):
         return self._places is not None and not self._doubts
 
     @property
-    def longest_rest(self) -> float:
+    def calm_interval(self) -> float:
         is_saving = not all(followed.settled for followed in list(self._followed.values()))
-        return RESTING_INTERVAL if self.interval == CALM_INTERVAL and not is_saving else 0.0
+        return REST_SECONDS if self.interval == CALM_INTERVAL and not is_saving else 0.0
 
     def set_urgent(self, urgent: bool) -> None:
         """A healthy run is looked at seldom, and one in trouble at once."""
