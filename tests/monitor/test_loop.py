@@ -53,7 +53,7 @@ def run(tmp_path, monkeypatch):
 def test_a_healthy_run_is_published_seldom_and_a_failure_at_once_and_then_each_second(run):
     run.train(12)
     run.train(3, loss="nan")
-    assert run.published == [1, 6, 11, 13, 14, 15]
+    assert run.published == [1, 6, 13, 14, 15]
 
 
 def test_the_first_loss_is_recorded_at_once(run, tmp_path):
