@@ -7,6 +7,8 @@ from sidecar.observations.processes import is_library_file
 from sidecar.parsing.errors.line import LogLine
 
 MAX_SYMBOL_CHARS = 120
+_TORCHSCRIPT_ARCHIVE = "code/__torch__"
+"""Where a saved TorchScript model keeps the code that was generated for it."""
 
 _PYTHON = (
     re.compile(r'File "(?P<file>[^"]{1,400})", line (?P<line>\d+)(?:,? in (?P<function>[\w<>.]+))?'),
@@ -47,6 +49,7 @@ def python_frame(line: LogLine) -> PrintedFrame | None:
             function = f" in {found['function']}" if found["function"] else ""
             # `python -c` runs at the top level. Functions in a string are generated, as a dataclass's are.
             generated = found["file"] == "<string>" and found["function"] != "<module>"
+            generated |= found["file"].startswith(_TORCHSCRIPT_ARCHIVE)
             own = not (generated or is_library_file(found["file"]))
             return PrintedFrame(name + number + function, own, found.start(), line)
     return None
