@@ -241,11 +241,13 @@ def _name_losses_before_counters(text: str, fields: list[Field]) -> None:
 
 
 def _name_counters_by_position(text: str, fields: list[Field]) -> None:
-    """`Epoch 3 [50/200]`, `[3/10][50/200]`, `Train: 3 [50/200]`, `50/200`, `50 | loss` and `50 steps`."""
+    """`Epoch 3 [50/200]`, `[3/10][50/200]`, `[3/10] (50)`, `Train: 3 [50/200]`, `50/200`, `50 | loss`, `50 steps`."""
     for before, field in zip([None, *fields], fields, strict=False):
         if field.meaning or not _is_whole(text, field):
             continue
         is_set_off = field.total or "[" in field.label or text.startswith("]", field.end)
+        if before and before.total and before.form is Form.UNNAMED:
+            is_set_off = is_set_off or text.startswith(")", field.end)
         if before and is_set_off and _NEXT_TO_THE_EPOCH.fullmatch(field.label) and _may_be_epoch(text, before):
             if before.is_a(Quantity.EPOCH) or before.key in TRAINING_WORDS:
                 field.form = Form.FOLLOWS_EPOCH
