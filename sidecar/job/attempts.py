@@ -22,6 +22,8 @@ LEAST_FALL = 0.3
 BACK_NEAR_START = 0.6
 LINES_FURTHER, LINES_AS_PROOF = 20, 200
 """A launch that shows no step is one once it has printed this much more than the one that crashed, or this much."""
+BUFFER_BYTES = 8192
+"""How much of its output Python holds back when it writes to a file."""
 
 Start = Literal["launch", "trial", "loop"]
 """A new process; a trial or fold that the log announces; or a curve that starts again within one process."""
@@ -53,6 +55,10 @@ class AttemptState:
         """The log has reported the end of one of its processes."""
         self.has_crash = False
         """An error of its own has ended a process."""
+        self.crashed_at_start = False
+        """Its program ended in a traceback before any step."""
+        self.in_doubt_from: int | None = None
+        """Its first line, while its steps may all be the crashed launch's, which a pipe delivered late."""
         self.was_closed = False
         """A study has said that this trial is over, so it has outlived the trial's errors."""
         self.is_guess = False
@@ -141,7 +147,9 @@ class AttemptTracker:
             trains_on = bool(reading.losses) and (reading.step or 0) > (self.current.last_step or math.inf)
             self._begin(*self._announced, is_guess=self._announced[0] == "launch" and not trains_on)
         elif reading.losses and (start := self._start_shown_by(reading)):  # a bare bar may be an evaluation's
+            is_first_curve = not self.current.curves
             self._begin(start, is_guess=self._after_error is None)
+            self.current.in_doubt_from = (reading.line or 0) if is_first_curve else None
         return self.current
 
     def note_step(self, attempt: AttemptState, step: Step) -> None:
@@ -152,6 +160,10 @@ class AttemptTracker:
         if not step.training:
             return
         reading = step.printed
+        if (first := attempt.in_doubt_from) is not None and ((reading.line or 0) - first) * len(
+            reading.text
+        ) > BUFFER_BYTES:
+            attempt.in_doubt_from = None
         if reading.losses and not reading.from_file:
             key = reading.source, reading.rank
             curve = attempt.curves.get(key)
@@ -193,6 +205,9 @@ class AttemptTracker:
     def note_crash(self, finding: Finding) -> None:
         """In a chain of exceptions, only the last shows whether the first has ended the process."""
         self.current.has_crash |= finding.traceback_origin == "top" or bool(finding.exit_code)
+        if finding.traceback_origin == "top":
+            is_whole_job = finding.rank is None and finding.kind is not Kind.TERMINATED
+            self.current.crashed_at_start = is_whole_job and not (self.current.advances or finding.precedes_flush)
         if finding.ends_a_process:
             self._after_error, self._alive_after_error = "launch", False
 
@@ -249,7 +264,8 @@ class AttemptTracker:
     def _start_shown_by(self, reading: Reading) -> Start | None:
         curve = self.current.curves.get((reading.source, reading.rank))
         if curve is None:
-            return None
+            is_relaunch = self.current.crashed_at_start and not (self.current.curves or self.current.announced)
+            return self._after_error if is_relaunch else None
         first, last = curve.first, curve.last
         if reading.epoch is not None and last.epoch is not None and reading.epoch != last.epoch:
             went_back = reading.epoch < last.epoch

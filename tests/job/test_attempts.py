@@ -348,3 +348,24 @@ EXITED, DONE = lsf_report("Exited", "Exited with exit code 1."), lsf_report("Don
 def test_the_last_of_lsfs_reports_decides(size, log, cause):
     found = scan(*(log[at : at + size] for at in range(0, len(log), size))).root_cause
     assert (found and found.kind) is cause
+
+
+@pytest.mark.parametrize("run", [scan, watched])
+@pytest.mark.parametrize(("last", "status"), [(40, "degraded"), (500, "healthy")])
+def test_training_after_a_crash_before_any_step_is_a_second_launch_clear_once_past_a_buffer(run, last, status):
+    report = run(MISSING + steps(last=last, line="step {step} loss {loss}"))
+    assert (report.status, statuses(report)) == (status, ["failed", "healthy"])
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        MISSING + "Epoch 1/10\n",
+        MISSING + "".join(f" {n}0%|#| {n}/10 [00:0{n}<00:01, 1.00it/s]\n" for n in range(1, 10)),
+        "".join(f"[rank1]: {line}\n" for line in MISSING.splitlines()) + steps(),
+    ],
+    ids=["a heading", "a bare bar", "one rank's crash"],
+)
+def test_less_than_a_new_run_of_training_does_not_clear_an_early_crash(log):
+    report = scan(log)
+    assert report.status != "healthy" and len(report.attempts) == 1

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.detectors.log_errors.missing_ranks import CollectiveWait
 from sidecar.incidents.causes import EarlierError
+from sidecar.job.attempts import BUFFER_BYTES
 from sidecar.job.steps import Step
 from sidecar.model import LOG_KEY_PREFIX, Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.errors import VAGUE, Finding, LastError, Milestone, Stage
@@ -22,8 +23,6 @@ LATE_STEPS = 2
 """After a real failure, other ranks may still print this many."""
 GRACE_LINES, GRACE_SECONDS = 100, 120
 """A scheduler waits before it kills a job that it has stopped, and the job may print progress all that time."""
-BUFFER_BYTES = 8192
-"""How much of its output Python holds back when it writes to a file."""
 
 _SKIPPABLE = frozenset({Kind.NAN_LOSS, Kind.NAN_GRADIENT, Kind.GPU_OOM})
 _OUT_OF_STEP = frozenset({Kind.COLLECTIVE_FAILURE, Kind.EXCEPTION})
