@@ -70,7 +70,8 @@ def test_a_killed_monitor_costs_neither_the_job_nor_the_diagnosis(lab):
 def test_with_the_monitor_frozen_the_job_finishes_and_the_report_admits_the_gap(lab):
     noise = "base64.encodebytes(os.urandom(75_000))"  # compression saves only a quarter
     flood = f"import base64\nfor _ in range({MAX_BYTES // 70_000}): os.write(1, {noise})"
-    watched = lab.watch(job(NAN_AFTER_GO.format(flood)))
+    in_a_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}  # there no disk takes the flood
+    watched = lab.watch(job(NAN_AFTER_GO.format(flood)), env=in_a_pod)
     signal_all_but_the_relay_and_the_job(lab, watched, signal.SIGSTOP)
     release(lab, "go")
     report = watched.finish()
