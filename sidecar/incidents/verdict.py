@@ -71,8 +71,8 @@ def verdict_of(
             root_cause_id=root.id if root else None,
         )
 
-    has_incidents = any(own[attempt.number] for attempt in launch) or launch[0].in_doubt_from is not None
-    status: Status = "failed" if root_cause or exit_code else "degraded" if has_incidents else "healthy"
+    is_degraded = any(own[attempt.number] for attempt in launch) or launch[0].in_doubt_from is not None
+    status: Status = "failed" if root_cause or exit_code else "degraded" if is_degraded else "healthy"
     return Verdict(status, root_cause, tuple(settled), tuple(map(summary, shown)))
 
 

@@ -29,6 +29,11 @@ Start = Literal["launch", "trial", "loop"]
 """A new process; a trial or fold that the log announces; or a curve that starts again within one process."""
 
 
+def fits_in_buffer(first_line: int, reading: Reading) -> bool:
+    """Whether Python could have held back everything from that line to the reading, taking all lines to be as long."""
+    return ((reading.line or 0) - first_line) * len(reading.text) <= BUFFER_BYTES
+
+
 @dataclass(slots=True)
 class _Curve:
     """Where one origin's readings began and now stand."""
@@ -160,9 +165,7 @@ class AttemptTracker:
         if not step.training:
             return
         reading = step.printed
-        if (first := attempt.in_doubt_from) is not None and ((reading.line or 0) - first) * len(
-            reading.text
-        ) > BUFFER_BYTES:
+        if attempt.in_doubt_from is not None and not fits_in_buffer(attempt.in_doubt_from, reading):
             attempt.in_doubt_from = None
         if reading.losses and not reading.from_file:
             key = reading.source, reading.rank

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.detectors.log_errors.missing_ranks import CollectiveWait
 from sidecar.incidents.causes import EarlierError
-from sidecar.job.attempts import BUFFER_BYTES
+from sidecar.job.attempts import fits_in_buffer
 from sidecar.job.steps import Step
 from sidecar.model import LOG_KEY_PREFIX, Evidence, Incident, Kind, Role, Severity
 from sidecar.observations.errors import VAGUE, Finding, LastError, Milestone, Stage
@@ -221,10 +221,9 @@ class LoggedError:
 
     def may_be_newer_than(self, step: Step) -> bool:
         """For a step of a saved log: whether it may have lain in the buffer of the process that this error ended."""
-        printed, latest = step.printed, self.latest
-        if not latest.precedes_flush or step.bar_rate is not None:  # a bar is drawn at once
+        if not self.latest.precedes_flush or step.bar_rate is not None:  # a bar is drawn at once
             return False
-        return ((printed.line or 0) - (latest.line or 0)) * len(printed.text) <= BUFFER_BYTES
+        return fits_in_buffer(self.latest.line or 0, step.printed)
 
     def outcome_shown_by(self, milestone: Milestone, last_error_line: int) -> str | None:
         """Why the milestone shows that the job got past this error, if it does."""
