@@ -12,11 +12,12 @@ from operator import attrgetter
 
 from sidecar.relay import job, linux, signals
 from sidecar.relay.channels import Channel, RelayState
+from sidecar.relay.followed_file import FollowedFile
 from sidecar.relay.linux import Wait
 from sidecar.relay.listener import Listener
 from sidecar.relay.protocol import Message
 from sidecar.relay.sharing import LateWriters
-from sidecar.relay.streams import FollowedFile, RelayedStream, Stream
+from sidecar.relay.streams import RelayedStream, Stream
 
 NAME, STANDBY_NAME = "output-copier", "output-standby"
 MAX_FAILURES = 3
