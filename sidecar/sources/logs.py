@@ -13,11 +13,12 @@ from sidecar.model import BlindSpot
 from sidecar.observations import CatchingUp, LogChunk, LogEnd, Observation, SourceStatus
 from sidecar.parsing.metrics_files.reader import binary_kind
 from sidecar.sources.base import Source
+from sidecar.sources.files.cursor import Identity, identity_at, open_regular
 from sidecar.sources.files.events import FolderEvents
 from sidecar.sources.files.finding import PathPattern
 from sidecar.sources.files.naming import has_log_name, shown, summed_up, unrotated
 from sidecar.sources.files.owner import output_files
-from sidecar.sources.files.tailer import FileEnd, Identity, NewBytes, RefusedFile, Tailer, identity_at, open_regular
+from sidecar.sources.files.tailer import FileEnd, NewBytes, RefusedFile, Tailer
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 

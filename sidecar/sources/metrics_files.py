@@ -10,12 +10,12 @@ from cachetools import LRUCache
 
 from sidecar.observations import CatchingUp, Observation, SourceStatus
 from sidecar.sources.base import REST_SECONDS, Source
+from sidecar.sources.files.cursor import Identity, Stamp, end_of, identity_of, stamp_of
 from sidecar.sources.files.discovered import DiscoveredMetrics, may_hold_metrics, records_training
 from sidecar.sources.files.events import FolderEvents
 from sidecar.sources.files.finding import PathPattern, folders_of_process
 from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.naming import checkpoint_of, shown, stream_of, summed_up, unrotated
-from sidecar.sources.files.tailer import Identity, Stamp, end_of, identity_of, stamp_of
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 

@@ -12,8 +12,8 @@ import psutil
 from sidecar.model import BlindSpot, UserError
 from sidecar.observations import JobExit, Observation, SourceStatus
 from sidecar.sources.base import Source
+from sidecar.sources.files.cursor import STAMP_SLACK
 from sidecar.sources.files.owner import is_sidecar, is_viewer
-from sidecar.sources.files.tailer import STAMP_SLACK
 from sidecar.system import proc
 from sidecar.system.exit_status import ExitWatch
 from sidecar.system.process_tree import JobTree

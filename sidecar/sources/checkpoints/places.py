@@ -13,10 +13,10 @@ from sidecar.observations.checkpoints import CheckpointMentioned
 from sidecar.parsing.checkpoints import names
 from sidecar.sources.checkpoints import layout
 from sidecar.sources.checkpoints.layout import StoredCheckpoint
+from sidecar.sources.files.cursor import STAMP_SLACK
 from sidecar.sources.files.finding import CpuBudget, FolderWatch
 from sidecar.sources.files.naming import SYSTEM_FOLDERS
 from sidecar.sources.files.owner import OURS, OwnerCheck, OwnerVerdict
-from sidecar.sources.files.tailer import STAMP_SLACK
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from sidecar.parsing.metrics_files.reader import HEAD_BYTES, SQLITE_SIGNATURE, FileHead
 from sidecar.parsing.metrics_files.registry import has_metrics_name, reader_for
+from sidecar.sources.files.cursor import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
 from sidecar.sources.files.finding import CpuBudget, FolderWatch
 from sidecar.sources.files.metrics_tail import MetricsTail
 from sidecar.sources.files.naming import checkpoint_of, is_wandb_extra, stream_of
 from sidecar.sources.files.owner import OwnerCheck
-from sidecar.sources.files.tailer import STAMP_SLACK, Cursor, bytes_at, end_of, open_regular, stamp_of
 from sidecar.system.process_tree import JobTree
 
 MAX_FOLLOWED = 128

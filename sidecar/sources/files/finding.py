@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 from sidecar.parsing.metrics_files.registry import has_metrics_name
+from sidecar.sources.files.cursor import Identity, Stamp, identity_at, identity_of, stamp_of
 from sidecar.sources.files.naming import SYSTEM_FOLDERS, is_foreign_folder, unrotated
-from sidecar.sources.files.tailer import Identity, Stamp, identity_at, identity_of, stamp_of
 from sidecar.system import proc
 
 REST_PER_CPU_SECOND = 2000

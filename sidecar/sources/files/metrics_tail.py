@@ -11,8 +11,9 @@ from sidecar.observations import Reading
 from sidecar.parsing.metrics_files.reader import FileHead, Row, RowReader, UnreadableFile
 from sidecar.parsing.metrics_files.readings import RowHistory, RowInterpreter
 from sidecar.parsing.metrics_files.registry import reader_for
+from sidecar.sources.files.cursor import Cursor, Stamp, open_regular, stamp_of, status_of
 from sidecar.sources.files.naming import shown, stream_of, unrotated
-from sidecar.sources.files.tailer import Cursor, FileEnd, RefusedFile, Stamp, Tailer, open_regular, stamp_of, status_of
+from sidecar.sources.files.tailer import FileEnd, RefusedFile, Tailer
 
 logger = logging.getLogger(__name__)
 

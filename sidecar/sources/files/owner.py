@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from sidecar.sources.files.cursor import STAMP_SLACK, Identity, identity_of
 from sidecar.sources.files.finding import CpuBudget, folders_named_by
-from sidecar.sources.files.tailer import STAMP_SLACK, Identity, identity_of
 from sidecar.system import proc
 from sidecar.system.process_tree import JobTree
 
