@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 
+import psutil
 import pytest
 
 from sidecar.observations.checkpoints import CheckpointGone, CheckpointMentioned, CheckpointSeen
@@ -19,6 +20,7 @@ def work(lab):
 
 def source_for(lab, work, *words, env=None):
     job = lab.start([*python("import time; time.sleep(600)"), *words], env, cwd=work)
+    until(psutil.Process(job.pid).environ)  # Popen returns before /proc shows the command and its variables
     return CheckpointSource(JobTree(job.pid), discover_in=[work], since=time.time(), keep_in=None)
 
 
