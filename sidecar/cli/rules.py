@@ -6,6 +6,7 @@ import typer
 
 from sidecar.cli.options import with_settings
 from sidecar.model import Role
+from sidecar.parsing.names import name_sample_failures
 from sidecar.parsing.progress.formats import progress_sample_failures
 from sidecar.rules.packs import RuleSet, load_rules
 from sidecar.rules.samples import sample_failures
@@ -30,6 +31,7 @@ def _test(in_force: RuleSet) -> None:
     failures = [failure for pack in in_force.packs for failure in sample_failures(pack)]
     failures += in_force.frames.sample_failures()
     failures += progress_sample_failures(in_force)
+    failures += name_sample_failures()
     for failure in failures:
         typer.echo(failure, err=True)
     if failures:

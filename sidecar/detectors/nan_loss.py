@@ -13,7 +13,8 @@ from sidecar.incidents.causes import GRADIENT_ONSET
 from sidecar.job.steps import MAX_ORIGINS, Origin, Step, loss_in_words
 from sidecar.model import Incident, Kind, Severity, to_number
 from sidecar.observations import Observation
-from sidecar.parsing.names import LIGHTNING_PLACEHOLDER, MAX_LOSS_NAMES, LossPriority, loss_priority
+from sidecar.parsing.names import MAX_LOSS_NAMES, LossPriority, loss_priority
+from sidecar.rules.words import WORDS
 from sidecar.text import at_step
 
 KEY = "loss:nan"
@@ -226,7 +227,7 @@ class NanLossDetector(Detector):
 
 def _may_be_placeholder(step: Step, history: _LossHistory) -> bool:
     is_early = not history.finite and not step.epoch and (step.number or 0) <= MAX_ACCUMULATED_BATCHES
-    return is_early and LIGHTNING_PLACEHOLDER in step.printed.text
+    return is_early and WORDS.placeholder_loss in step.printed.text
 
 
 def _advice(culprits: list[str], *, from_start: bool, exploded: bool) -> str:

@@ -13,7 +13,8 @@ from sidecar.job.steps import Origin, Step
 from sidecar.model import Evidence
 from sidecar.observations import Observation
 from sidecar.observations.stretch import Column, Stretch
-from sidecar.parsing.names import as_epoch, word_set, words_of
+from sidecar.parsing.names import as_epoch, words_of
+from sidecar.rules.words import WORDS
 
 MAX_CURVES = 64
 MIN_WINDOW, MAX_WINDOW = 4, 512
@@ -21,10 +22,6 @@ WINDOW_SHARE = 32
 """A window holds one in this many of the readings since the curve began, or last jumped."""
 JUMP_FACTOR = 1.25
 
-_UNSUPERVISED_WORDS = word_set(
-    "actor critic policy pg ppo grpo dqn td q qf vf value gan adv adversarial d g dis disc discriminator gen generator"
-    " errd errg"
-)
 # A preference loss (DPO) is printed beside `rewards/chosen`, and falls like any other.
 _UNSUPERVISED_LINE = re.compile(r"(?i)reward(?!s?[/_](?:chosen|rejected|acc|margin))|episode|epsilon|timesteps|\bq.val")
 
@@ -199,7 +196,7 @@ class _WindowedCurve:
 def is_unsupervised(step: Step) -> bool:
     """True if the names on the step's line are those of reinforcement learning or of a GAN."""
     words = {word for name in step.losses for word in words_of(name)}
-    return not words.isdisjoint(_UNSUPERVISED_WORDS) or _UNSUPERVISED_LINE.search(step.printed.text) is not None
+    return not words.isdisjoint(WORDS.unsupervised) or _UNSUPERVISED_LINE.search(step.printed.text) is not None
 
 
 def median_of(values: Sequence[float | None]) -> float | None:

@@ -3,20 +3,17 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
 from sidecar.observations import Reading
+from sidecar.rules.words import WORDS
 
 MAX_LOSS_NAMES = 32
 MAX_NAME_CHARS = 80
 MAX_COUNTER = 10**15
-LIGHTNING_PLACEHOLDER = "loss=nan, v_num="
-"""What Lightning 1's bar shows while it has no loss to average."""
-RUN_SUMMARY_NAME = "train_runtime"
-"""Marks Hugging Face's closing summary, whose `train_loss` is the mean of the whole run."""
 # Searched for in every reading. A pattern that begins with plain letters is five times as quick.
 TRIAL_TAG = re.compile(r"([TtFf](?<![\w/-].)(?i:(?<=t)rial|(?<=f)old))[ _#:=\[]{0,3}(\d{1,6})\b(?!\.\d)")
 # Ray puts this in front of a trial's lines. Its training workers and other actors have other names.
@@ -53,68 +50,30 @@ class NameMeaning(NamedTuple):
     """Among names for one quantity, the lowest wins. For a loss this is its `LossPriority`."""
 
 
-def word_set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-VALIDATION_WORDS = word_set(
-    "val valid validation validate validating eval evaluation evaluate evaluating test testing dev cv holdout"
-    " evaluated validated tested"
-    " vali vld va tst te devel valset validset testset heldout oof valloss validloss testloss evalloss vloss tel"
-    " validacion validacao validazione validierung evaluacion prueba teste валидация валидации тест"
-    " 验证 驗證 検証 검증 测试 測試 テスト 테스트 评估"
-)
-TRAINING_WORDS = word_set(
-    "train training trn tr trainer entrenamiento entrainement treino treinamento addestramento обучение обучения 训练"
-)
-_AVERAGE_WORDS = word_set(
-    "avg average averaged ave aver mean median running smoothed ema moving epoch avr cumulative cum 平均"
-)
-_TOTAL_WORDS = word_set("total tot all overall sum totalloss 总")
-_FOREIGN_LOSS_WORDS = word_set("perdida perda perte perdita verlust потери потеря лосс 损失 損失 손실")
-_PLAIN_WORDS = _FOREIGN_LOSS_WORDS | word_set(
-    "loss losses cost function batch minibatch mini step iter current cur lm reduced global tok token s the"
-    " metrics metric stats charts scalar scalars main trl"
-)
-_BOOKKEEPING_WORDS = word_set(
-    "best min max minimum maximum lowest highest prev previous old initial stop packet use num number no"
-    " baseline improved improvement decreased increased"
-)
-_SETTING_ENDINGS = word_set(
-    "weight weights w8 wt coef coeff coefficient lambda factor ratio threshold thresh thr patience type fn func"
-    " time ms count cnt std var variance window alpha beta gamma eps epsilon delta margin multiplier mult clip cap"
-    " limit interval freq frequency steps iters epochs period only tolerance tol diff change decay size shape"
-    " temperature smoothing scaling isnan nan finite"
-)
-_OTHER_LOSS_WORDS = _FOREIGN_LOSS_WORDS | word_set(
-    "crossentropy smoothl nll xent trl tel errd errg lbox lcls lobj elbo"
-)
-_METRIC_WORDS = word_set("acc accuracy precision recall auc psnr")
-_ERROR_METRICS = word_set("rmse mse mae l ce rmsle")
-_STEP_NAMES = (
-    word_set("globalstep globalsteps globaliter gstep totaltimesteps globalstepmaxsteps"),
-    word_set("step iter iteration itr it epochiter stepnum iternum currentstep curiter trainingiteration 迭代 步数 步")
-    | word_set("stepidx stepid iteridx iterid stepinepoch"),
-    word_set("steps iters iterations update updates numupdates nupdates timestep timesteps totalstep round"),
-    word_set("batch batches batchid batchidx batchindex minibatch 批次"),
-)
-_EPOCH_NAMES = word_set(
-    "epoch epch epoc currentepoch epochid epochidx epochnum passid"
-    " epoca epoque epoche эпоха 에폭 에포크 エポック 轮次 轮"
-)
+_PLAIN_WORDS = WORDS.plain | WORDS.loss_in_other_languages
+_OTHER_LOSS_WORDS = WORDS.other_losses | WORDS.loss_in_other_languages
 _NAMES = {
-    **{name: NameMeaning(Quantity.STEP, preference=order) for order, names in enumerate(_STEP_NAMES) for name in names},
-    **dict.fromkeys(word_set("totalsteps maxsteps maxiter maxiters totaliters"), NameMeaning(Quantity.TOTAL_STEPS)),
-    **dict.fromkeys(_EPOCH_NAMES, NameMeaning(Quantity.EPOCH)),
-    **dict.fromkeys(word_set("epochs ep pass"), NameMeaning(Quantity.EPOCH, preference=1)),
-    **dict.fromkeys(
-        word_set("gnorm grdn norm gradl gn totalnorm globalnorm"), NameMeaning(Quantity.GRAD_NORM, preference=1)
-    ),
+    name: NameMeaning(quantity, preference=preference)
+    for quantity, lists in {
+        Quantity.STEP: WORDS.step_names,
+        Quantity.TOTAL_STEPS: [WORDS.total_step_names],
+        Quantity.EPOCH: WORDS.epoch_names,
+        Quantity.LEARNING_RATE: [WORDS.learning_rate_names],
+        Quantity.GRAD_NORM: [frozenset[str](), WORDS.short_grad_norm_names],
+    }.items()
+    for preference, names in enumerate(lists)
+    for name in names
 }
-_WORD = re.compile(
-    r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[\u0410-\u044f]+"
-    r"|验证|驗證|検証|검증|测试|測試|テスト|테스트|评估|训练|平均|损失|損失|손실|에폭|에포크|エポック|学习率|迭代|批次|步数?|轮次?|总"
+# Chinese, Japanese and Korean names have no spaces, so only their known words are found, the longest first.
+_UNSPACED_WORDS = sorted(
+    (
+        word
+        for word in {*WORDS.training, *WORDS.validation, *WORDS.average, *WORDS.total, *_OTHER_LOSS_WORDS, *_NAMES}
+        if unicodedata.east_asian_width(word[0]) == "W"
+    ),
+    reverse=True,
 )
+_WORD = re.compile("|".join([r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[\u0410-\u044f]+", *_UNSPACED_WORDS]))
 _ACCENTED = re.compile("[À-ž]")
 _LOSS_WORD = re.compile(r"(?!gloss(?:ary|y)|floss|lossless|lossy)(?:[a-z]*loss(?:es)?|loss[a-z]+)")
 _BASICSR_TERM = re.compile(r"l_(?:[gd]_[a-z]+|pix|percep|style|total)")
@@ -131,54 +90,64 @@ def words_of(name: str) -> list[str]:
 def meaning_of(name: str) -> NameMeaning | None:
     """None for a name that says nothing about progress, such as an accuracy or a setting."""
     words = words_of(name) if len(name) <= MAX_NAME_CHARS else []
-    validation = not VALIDATION_WORDS.isdisjoint(words) and words[:2] != ["cv", "train"]
-    core = [word for word in words if word not in TRAINING_WORDS and word not in VALIDATION_WORDS]
+    validation = not WORDS.validation.isdisjoint(words) and words[:2] != ["cv", "train"]
+    core = [word for word in words if word not in WORDS.training and word not in WORDS.validation]
     joined = "".join(core)
     if "lossscal" in joined or name == "scale_loss":
         return None
-    if not _BOOKKEEPING_WORDS.isdisjoint(words) and joined not in _NAMES:
+    if not WORDS.bookkeeping.isdisjoint(words) and joined not in _NAMES:
         return None
     if _is_loss(name, words, core):
-        if words[-1] in _SETTING_ENDINGS or words[0] in ("lambda", "w", "last") or _is_filed_under_losses(name):
+        if words[-1] in WORDS.setting_endings or words[0] in ("lambda", "w", "last") or _is_filed_under_losses(name):
             return None
         return NameMeaning(Quantity.LOSS, validation, _priority(words))
     if known := _NAMES.get(joined):
         return known._replace(validation=validation)
-    if _SETTING_ENDINGS.isdisjoint(words) and "warmup" not in words:
-        if "lr" in words or "learningrate" in joined or joined in ("学习率", "lrate"):
+    if WORDS.setting_endings.isdisjoint(words) and "warmup" not in words:
+        if "lr" in words or "learningrate" in joined:
             return NameMeaning(Quantity.LEARNING_RATE, validation, int("base" in words))
         if re.search(r"grad(?:ient)?s?(?:l|global|total)?norm(?:total)?$", joined) and "clipping" not in words:
             return NameMeaning(Quantity.GRAD_NORM, validation)
     return None
 
 
+def name_sample_failures() -> Iterator[str]:
+    for expected, names in WORDS.samples.items():
+        for name in names:
+            meaning = meaning_of(name)
+            found = meaning.quantity.name.lower() if meaning else "nothing"
+            if meaning and meaning.validation:
+                found = f"validation_{found}"
+            if found != expected:
+                yield f"words.toml: {name!r} is read as {found}, not {expected}"
+
+
 def _is_loss(name: str, words: list[str], core: list[str]) -> bool:
     if any(word in _OTHER_LOSS_WORDS or _LOSS_WORD.fullmatch(word) for word in words) or _BASICSR_TERM.fullmatch(name):
         return True
-    plain = [word for word in core if word == "epoch" or word not in _AVERAGE_WORDS | {"s", "total", "current"}]
+    plain = [word for word in core if word == "epoch" or word not in WORDS.average | {"s", "total", "current"}]
     if plain in (["cost"], ["cross", "entropy"], ["cross", "ent"], ["smooth", "l"], ["err", "d"], ["err", "g"]):
         return True
-    if not TRAINING_WORDS.isdisjoint(words) and plain[:1] in (["mse"], ["rmse"]) and len(plain) == 2:
+    if not WORDS.training.isdisjoint(words) and plain[:1] in (["mse"], ["rmse"]) and len(plain) == 2:
         return True  # train_mse_scaled
-    # Boosting libraries name the objective after its formula: `train-rmse`, `training's l2`.
-    return len(plain) == 1 and plain[0] in _ERROR_METRICS and len(core) < len(words)
+    return len(plain) == 1 and plain[0] in WORDS.formulas and len(core) < len(words)
 
 
 def _is_filed_under_losses(name: str) -> bool:
     """`rpn_losses/metrics/recall` is a metric."""
     leaf = words_of(name.rpartition("/")[2])
-    return "/" in name and "loss" not in leaf and not _METRIC_WORDS.isdisjoint(leaf)
+    return "/" in name and "loss" not in leaf and not WORDS.metrics.isdisjoint(leaf)
 
 
 def _priority(words: list[str]) -> LossPriority:
     named = words[:-1] if words[-1] == "value" else words
-    rest = {word for word in named if word not in _PLAIN_WORDS and word not in VALIDATION_WORDS}
-    if rest - TRAINING_WORDS - _TOTAL_WORDS - _AVERAGE_WORDS - {"trainloss"}:
+    rest = {word for word in named if word not in _PLAIN_WORDS and word not in WORDS.validation}
+    if rest - WORDS.training - WORDS.total - WORDS.average - {"trainloss"}:
         return LossPriority.TERM
     # Hugging Face's `train/train_loss` is the mean of the whole run.
-    if rest & _AVERAGE_WORDS or words == ["train", "train", "loss"]:
+    if rest & WORDS.average or words == ["train", "train", "loss"]:
         return LossPriority.AVERAGE
-    if rest & _TOTAL_WORDS:
+    if rest & WORDS.total:
         return LossPriority.TOTAL
     return LossPriority.QUALIFIED if rest else LossPriority.PLAIN
 
@@ -240,7 +209,7 @@ def reading_from(
         elif not meaning.validation and meaning.preference < best.get(meaning.quantity, (math.inf,))[0]:
             best[meaning.quantity] = meaning.preference, value
     found = {quantity: value for quantity, (_, value) in best.items()}
-    if RUN_SUMMARY_NAME in values:
+    if WORDS.run_summary_name in values:
         losses = {}
     if step is not None and values and all(name.startswith("epoch_") for name in values):
         found[Quantity.EPOCH], step = step, None  # Keras counts epochs as the step of these tags
@@ -266,4 +235,4 @@ def reading_from(
 
 @lru_cache(_CACHED_NAMES)
 def _is_held_out(name: str) -> bool:
-    return not VALIDATION_WORDS.isdisjoint(words_of(name[:MAX_NAME_CHARS]))
+    return not WORDS.validation.isdisjoint(words_of(name[:MAX_NAME_CHARS]))

@@ -8,8 +8,9 @@ from typing import Any
 
 from sidecar.parsing.metrics_files.lines import PHASE_NAMES, LineReader
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row
-from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of, words_of
+from sidecar.parsing.names import Quantity, meaning_of, words_of
 from sidecar.parsing.numbers import read_number
+from sidecar.rules.words import WORDS
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 COMMENT_MARKS = ("//", "#", "```")
@@ -74,7 +75,7 @@ def object_in(text: str | bytes) -> dict[str, Any] | None:
 
 def row_from(record: dict[str, Any], line: int) -> Row | None:
     values = values_in(record)
-    held_out = any(str(record[key]).lower() in VALIDATION_WORDS for key in PHASE_NAMES.intersection(record))
+    held_out = any(str(record[key]).lower() in WORDS.validation for key in PHASE_NAMES.intersection(record))
     return Row(values=values, line=line, held_out=held_out) if values else None
 
 
@@ -109,6 +110,6 @@ def _leaves(
 
 def _short_name(parents: tuple[str, ...], key: str, taken: dict[str, float]) -> str:
     """Keeps only the parents that change the meaning. The same name again, as for a second policy, gets a number."""
-    telling = [parent for parent in parents if meaning_of(parent) or not VALIDATION_WORDS.isdisjoint(words_of(parent))]
+    telling = [parent for parent in parents if meaning_of(parent) or not WORDS.validation.isdisjoint(words_of(parent))]
     name = "/".join((*telling, key))
     return f"{name}#{len(taken)}" if name in taken else name

@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import ClassVar, NamedTuple
 
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader
-from sidecar.parsing.names import RUN_SUMMARY_NAME, meaning_of
+from sidecar.parsing.names import meaning_of
+from sidecar.rules.words import WORDS
 
 MAX_HELD_RECORD_BYTES = 1 << 20
 """Larger records are images, graphs and embeddings. They are counted off as they pass."""
@@ -17,7 +18,7 @@ MAX_BYTES_AFTER_DAMAGE = 1 << 16
 MAX_TAGS_PER_ROW = 256
 MAX_TAG_BYTES = 256
 _EXPORT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
-HF_SUMMARY_TAG = f"train/{RUN_SUMMARY_NAME}"
+HF_SUMMARY_TAG = f"train/{WORDS.run_summary_name}"
 """Opens Hugging Face's closing summary, which shares the last step's number but is not a step."""
 
 
@@ -37,11 +38,16 @@ class ScalarRows:
 
     def add(self, scalar: Scalar) -> list[Row]:
         """The row that this scalar shows to be complete, if any."""
-        tag, row = RUN_SUMMARY_NAME if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
-        if tag != RUN_SUMMARY_NAME and meaning_of(tag) is None:
+        tag, row = WORDS.run_summary_name if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
+        if tag != WORDS.run_summary_name and meaning_of(tag) is None:
             return []
         has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
-        if row and has_room and (row.step, row.series) == (scalar.step, scalar.series) and tag != RUN_SUMMARY_NAME:
+        if (
+            row
+            and has_room
+            and (row.step, row.series) == (scalar.step, scalar.series)
+            and tag != WORDS.run_summary_name
+        ):
             row.values[tag] = scalar.value
             return []
         self._row = Row(

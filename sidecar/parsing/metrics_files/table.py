@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from sidecar.parsing.metrics_files.lines import MAX_LINE_BYTES, PHASE_NAMES, LineReader
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, ReadAs, Row, UnreadableFile
-from sidecar.parsing.names import VALIDATION_WORDS, Quantity, meaning_of
+from sidecar.parsing.names import Quantity, meaning_of
 from sidecar.parsing.numbers import read_number
+from sidecar.rules.words import WORDS
 
 if TYPE_CHECKING:
     from sidecar.parsing.metrics_files.table_bulk import BulkTable
@@ -194,7 +195,7 @@ class TableReader(LineReader):
                 values[name] = value
             elif essential and cells[position].strip().lower() not in _MISSING:
                 raise ValueError("not a number")
-        held_out = header.phase is not None and cells[header.phase].strip().lower() in VALIDATION_WORDS
+        held_out = header.phase is not None and cells[header.phase].strip().lower() in WORDS.validation
         return Row(values=values, line=number, held_out=held_out) if values else None
 
 

@@ -11,7 +11,8 @@ from sidecar.parsing.metrics_files.json_lines import values_in
 from sidecar.parsing.metrics_files.protobuf import fields
 from sidecar.parsing.metrics_files.reader import FileHead, FormatMatch, Row, RowReader, quantities_in
 from sidecar.parsing.metrics_files.records import HF_SUMMARY_TAG
-from sidecar.parsing.names import RUN_SUMMARY_NAME, Quantity
+from sidecar.parsing.names import Quantity
+from sidecar.rules.words import WORDS
 
 BLOCK_BYTES = 1 << 15
 MAX_RECORD_BYTES = 16 << 20
@@ -116,7 +117,7 @@ class WandbReader(RowReader):
         values = values_in(_logged(history))
         written_at, calls = values.pop("_timestamp", None), values.pop("_step", None)
         if HF_SUMMARY_TAG in values:
-            values[RUN_SUMMARY_NAME] = values.pop(HF_SUMMARY_TAG)
+            values[WORDS.run_summary_name] = values.pop(HF_SUMMARY_TAG)
         # `_step` counts the calls to `log`, so it stands in only where the job logs no step of its own.
         self._has_own_steps |= Quantity.STEP in quantities_in(values)
         if calls is not None and not self._has_own_steps:

@@ -3,10 +3,11 @@
 import re
 from enum import Enum, auto
 
-from sidecar.parsing.names import COUNTERS, Quantity, word_set, words_of
+from sidecar.parsing.names import COUNTERS, Quantity, words_of
 from sidecar.parsing.progress.fields import Field, Form
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.rules.progress import ProgressMeaning, ProgressRule
+from sidecar.rules.words import WORDS
 
 _MAX_WORDS_AROUND_A_LONE_VALUE = 4
 
@@ -17,11 +18,6 @@ _EXPRESSION = re.compile(r" ?[*+] ?[\w(]| [-/] (?:[\w.]+(?:[(\[]|$)|[A-Za-z_][\w
 _WORD_WITHOUT_VALUE = re.compile(r" [A-Za-z]++(?![\w/]* ?[:=]? *[-0])")
 _SENTENCE_AFTER_A_COUNT = re.compile(r"0[:.)*]{1,3} \**[A-Za-z]++(?:,? [A-Za-z]++){2}")
 _WORD_BEFORE_WORD = re.compile(r"(?<!\S)[A-Za-z]++(?= [A-Za-z])")
-
-_TRAINING_BAR = word_set(
-    "train training finetuning epoch epochs ep step steps iter iters iteration iterations batch batches 训练"
-)
-_LOG_PREFIX = word_set("rank default stdout stderr info it s")
 
 
 class Trust(Enum):
@@ -95,5 +91,5 @@ def is_training_bar(
         return False
     if formats.first(ProgressMeaning.OTHER_BAR, description):
         return False
-    words = set(words_of(description)) - _LOG_PREFIX
-    return True if has_epoch or not words or not words.isdisjoint(_TRAINING_BAR) else None
+    words = set(words_of(description)) - WORDS.log_prefix
+    return True if has_epoch or not words or not words.isdisjoint(WORDS.training_bar) else None

@@ -8,8 +8,6 @@ from operator import attrgetter
 
 from sidecar.parsing.names import (
     COUNTERS,
-    TRAINING_WORDS,
-    VALIDATION_WORDS,
     LossPriority,
     NameMeaning,
     Quantity,
@@ -18,15 +16,16 @@ from sidecar.parsing.names import (
 )
 from sidecar.parsing.numbers import INTEGER, VALUE, Span
 from sidecar.parsing.progress.formats import ProgressFormats, compile_rule
-from sidecar.parsing.progress.labels import ELSEWHERE, FILLERS, Label, read_label
+from sidecar.parsing.progress.labels import ELSEWHERE, Label, read_label
 from sidecar.rules.progress import ProgressMeaning
+from sidecar.rules.words import WORDS
 
 MASK = "\0"
 """Stands in for text that has been dealt with, so that offsets stay true."""
 
 _LABEL_CHARS = 160
 _UNNAMED_STEP = NameMeaning(Quantity.STEP, preference=9)
-_BEFORE_A_FRACTION = TRAINING_WORDS | ELSEWHERE | FILLERS | {""}
+_BEFORE_A_FRACTION = WORDS.training | ELSEWHERE | WORDS.fillers | {""}
 
 _TOKEN = re.compile(
     r"(?=[-+.0nNiI])(?:(?<![A-Za-z0_.@])"
@@ -223,7 +222,7 @@ def _apply_tags_after_losses(text: str, fields: list[Field]) -> None:
     for field in fields:
         if field.is_a(Quantity.LOSS) and (tag := _TAG_AFTER_A_VALUE.match(text, field.end)):
             split = tag["split"].lower()
-            field.held_out = split in VALIDATION_WORDS or (field.held_out and split not in TRAINING_WORDS)
+            field.held_out = split in WORDS.validation or (field.held_out and split not in WORDS.training)
 
 
 def _name_losses_before_counters(text: str, fields: list[Field]) -> None:
@@ -249,7 +248,7 @@ def _name_counters_by_position(text: str, fields: list[Field]) -> None:
         if before and before.total and before.form is Form.UNNAMED:
             is_set_off = is_set_off or text.startswith(")", field.end)
         if before and is_set_off and _NEXT_TO_THE_EPOCH.fullmatch(field.label) and _may_be_epoch(text, before):
-            if before.is_a(Quantity.EPOCH) or before.key in TRAINING_WORDS:
+            if before.is_a(Quantity.EPOCH) or before.key in WORDS.training:
                 field.form = Form.FOLLOWS_EPOCH
             before.meaning, before.key = meaning_of("epoch"), "epoch"
         elif not _is_a_count(text, field, is_first=before is None):
@@ -261,7 +260,7 @@ def _may_be_epoch(text: str, field: Field) -> bool:
     if field.is_a(Quantity.EPOCH):
         return True
     is_bracketed = "[" in field.label and not field.label.endswith(("=[", "': [", '": ['))  # but no setting's list
-    return field.form is Form.UNNAMED and _is_whole(text, field) and (field.key in TRAINING_WORDS or is_bracketed)
+    return field.form is Form.UNNAMED and _is_whole(text, field) and (field.key in WORDS.training or is_bracketed)
 
 
 def _is_whole(text: str, field: Field) -> bool:
@@ -322,7 +321,7 @@ def _may_be_loss(text: str, field: Field) -> bool:
         return False
     if _SECONDS.match(text, field.end) or _DURATION_OR_SHARE.match(text, field.end):
         return False
-    return not _NOT_A_LOSS.search(field.key) and VALIDATION_WORDS.isdisjoint(words_of(field.key))
+    return not _NOT_A_LOSS.search(field.key) and WORDS.validation.isdisjoint(words_of(field.key))
 
 
 def _is_likely_term(text: str, field: Field) -> bool:

@@ -11,7 +11,6 @@ from sidecar.observations import Ignored, Observation, Reading
 from sidecar.observations.numerics import COLLAPSED_SCALE, Overflow
 from sidecar.parsing.lines.ranks import rank_of
 from sidecar.parsing.names import (
-    LIGHTNING_PLACEHOLDER,
     LossPriority,
     as_counter,
     as_epoch,
@@ -25,6 +24,7 @@ from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.layouts import ReadingLayout, SetAside
 from sidecar.parsing.progress.shapes import shape_of
 from sidecar.parsing.progress.tables import Header, with_digits
+from sidecar.rules.words import WORDS
 
 MAX_WORDINGS = 256
 LARGE_SCALE = 128
@@ -245,7 +245,7 @@ class Interpreter:
     def _drop_placeholder(self, text: str, losses: dict[str, float]) -> None:
         """Under manual optimisation Lightning 1's own `loss` is NaN for ever, beside the losses that the job logs."""
         self._bar_loss_was_finite |= math.isfinite(losses["loss"])
-        if not self._bar_loss_was_finite and LIGHTNING_PLACEHOLDER in text:
+        if not self._bar_loss_was_finite and WORDS.placeholder_loss in text:
             logged = {name: value for name, value in losses.items() if name != "loss"}
             if all_finite(logged) and any(loss_priority(name) != LossPriority.AVERAGE for name in logged):
                 del losses["loss"]

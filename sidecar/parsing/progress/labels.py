@@ -6,16 +6,14 @@ from typing import NamedTuple
 
 from sidecar.parsing.names import (
     COUNTERS,
-    TRAINING_WORDS,
-    VALIDATION_WORDS,
     LossPriority,
     NameMeaning,
     Quantity,
     meaning_of,
-    word_set,
     words_of,
 )
 from sidecar.parsing.numbers import Span
+from sidecar.rules.words import WORDS
 
 MAX_CACHED_LABELS = 4096
 _MAX_TAG_CHARS = 6
@@ -35,17 +33,7 @@ _MODE_WORD = re.compile(
     r"(?<![\w./-])(?:Saving dict|[A-Za-z]{3,10}(?![\w/-]|\.\w| - INFO))|验证|测试|评估|训练"
     r'|(?<=: ")[a-z]{3,5}(?=_(?:iter|epoch)")'
 )
-FILLERS = word_set(
-    "s ms sec secs second seconds it info debug warning root and with the a of is at mb gb gib images samples"
-    " done finished complete completed detected"
-)
-ELSEWHERE = VALIDATION_WORDS | {"best", "predict", "predicting", "prediction", "inference", "sanity", "saving dict"}
-_NOT_BEFORE_A_COUNTER = word_set(
-    "per every each max maximum min total num number warmup save best last final from until first next initial"
-    " resume log logging accumulation decay time micro skipped nan this previous by than sub episode forward backward"
-    " fps"
-)
-_NOT_A_TAG = word_set("from to of by at in on for above below over under than")
+ELSEWHERE = WORDS.validation | WORDS.other_phases | {"saving dict"}
 
 
 class Label(NamedTuple):
@@ -77,7 +65,7 @@ def read_label(text: str, may_be_heading: bool = False) -> Label:
     # "val loss" speaks of one value; "Test iter", "Test: [" and "Test set: loss" speak of all that follow.
     is_heading = meaning.quantity in COUNTERS if meaning else may_be_heading
     training = _mode(text if is_heading else text[:start])
-    if not is_heading and not TRAINING_WORDS.isdisjoint(words_of(head[start:])):
+    if not is_heading and not WORDS.training.isdisjoint(words_of(head[start:])):
         training = True
     elif training is None and meaning and meaning.validation and len(words) > 1:
         training = False
@@ -88,15 +76,15 @@ def _loss_of_a_split(text: str, end: int) -> Label | None:
     """`Loss on the training set`, `loss for validation`."""
     found = _LOSS_OF_A_SPLIT.search(text, 0, end)
     split = found["split"].lower() if found else ""
-    if not found or (split not in TRAINING_WORDS and split not in VALIDATION_WORDS):
+    if not found or (split not in WORDS.training and split not in WORDS.validation):
         return None
     if meaning_of(" ".join([*text[: found.start()].split()[-1:], found["name"]])) is None:  # the best loss
         return None
-    return Label(meaning_of(f"{split} {found['name']}"), found.span("name"), found[0].lower(), split in TRAINING_WORDS)
+    return Label(meaning_of(f"{split} {found['name']}"), found.span("name"), found[0].lower(), split in WORDS.training)
 
 
 def _is_filler(word: str) -> bool:
-    return word.lower().rstrip(".").rpartition("/")[2] in FILLERS
+    return word.lower().rstrip(".").rpartition("/")[2] in WORDS.fillers
 
 
 def _length(pattern: re.Pattern[str], text: str) -> int:
@@ -109,8 +97,10 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
     if last and last.quantity in COUNTERS:
         if before == "global":
             return meaning_of(before + words[-1]), 2
-        is_amount = before == "of" and len(words) > 2 and words[-3].lower() in _NOT_BEFORE_A_COUNTER  # number of epochs
-        return None if is_amount or before in _NOT_BEFORE_A_COUNTER else last, 1
+        is_amount = (
+            before == "of" and len(words) > 2 and words[-3].lower() in WORDS.not_before_a_counter
+        )  # number of epochs
+        return None if is_amount or before in WORDS.not_before_a_counter else last, 1
     if len(words) > 2 and before in ("of", "per") and words[-3].lower() == "loss" and last is None:
         return meaning_of(" ".join(words)), 3  # loss per token
     pair, whole = meaning_of(" ".join(words[-2:]) + note), meaning_of(" ".join(words) + note)
@@ -122,8 +112,10 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
         # A long word may follow only before a sign: "loss x 0.5" and "loss reconstruction: 0.5", not "loss exceeds 5".
         is_long = len(words[-1]) > _MAX_TAG_CHARS and pair.preference == LossPriority.TERM and before != "cross"
         is_long = is_long and not (is_assigned and not words[-1].endswith("ed"))
-        return None if is_long or words[-1].lower() in _NOT_A_TAG else pair._replace(validation=whole.validation), 2
-    is_whole_name = not words[-1].isalpha() and before not in TRAINING_WORDS
+        return None if is_long or words[-1].lower() in WORDS.prepositions else pair._replace(
+            validation=whole.validation
+        ), 2
+    is_whole_name = not words[-1].isalpha() and before not in WORDS.training
     if is_whole_name or not before or _is_filler(before):
         return last._replace(validation=whole.validation), 1
     return pair._replace(validation=whole.validation), 2
@@ -131,6 +123,6 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
 
 def _mode(text: str) -> bool | None:
     for word in map(str.lower, reversed(_MODE_WORD.findall(text))):
-        if word in ELSEWHERE or word in TRAINING_WORDS:
-            return word in TRAINING_WORDS
+        if word in ELSEWHERE or word in WORDS.training:
+            return word in WORDS.training
     return None

@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, RUN_SUMMARY_NAME, LossPriority, Quantity
+from sidecar.parsing.names import COUNTERS, MAX_LOSS_NAMES, LossPriority, Quantity
 from sidecar.parsing.numbers import Span, is_non_finite
 from sidecar.parsing.progress import context
 from sidecar.parsing.progress.context import Trust
 from sidecar.parsing.progress.fields import MASK, Field, Form, fields_of
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.rules.progress import ProgressMeaning
+from sidecar.rules.words import WORDS
 
 BY_NAME = "progress.names"
 """The rule that is given for values that were known by the words in front of them."""
@@ -235,7 +236,7 @@ def _with_losses(
 
 
 def why_secondary(text: str, formats: ProgressFormats) -> SetAside | None:
-    if RUN_SUMMARY_NAME in text:
+    if WORDS.run_summary_name in text:
         return SetAside(BY_NAME, "the loss is the mean of the whole run")
     rule = formats.first(ProgressMeaning.SECONDARY, text)
     return SetAside(rule.id, rule.why) if rule else None

@@ -104,9 +104,9 @@ def analyse_shape(data: bytes, header: Header, formats: ProgressFormats) -> Shap
 @cache
 def shape_filter(formats: ProgressFormats) -> Callable[[bytes], object]:
     """A quick test that fails for most shapes that say nothing. In prose, or with a hash, each line is a new shape."""
-    words = formats.hints(ProgressMeaning.OVERFLOW, ProgressMeaning.EVALUATION_HEADING)
+    words = formats.hints(ProgressMeaning.OVERFLOW, ProgressMeaning.EVALUATION_HEADING, ProgressMeaning.HEADER)
     name_and_number = f"(?:{NAME_HINTS}).*(?:0|nan|inf)|0\\S{{0,3}} ?(?:{NAME_HINTS})"
-    header = "loss|cost|cls|gpu_mem"
+    header = "loss|cost|cls"
     hints = [name_and_number, POSITION_HINTS, ROW_HINT, header, *map(re.escape, words)]
     search: Callable[[bytes], object] = compiled(f"(?i){'|'.join(hints)}").search
     return search
@@ -150,8 +150,9 @@ def _understand(text: str, header: Header, formats: ProgressFormats) -> Shape:
     has_number = "0" in lower or "nan" in lower or "inf" in lower
     found = (row_layouts(bare, header, formats) or layouts_of(text, formats)) if has_number else ()
     layouts = tuple(layout for layout in found if isinstance(layout, ReadingLayout))
-    may_be_header = "gpu_mem" in lower or (not layouts and ("loss" in lower or "cls" in lower or "cost" in lower))
-    new_header = header_of(bare) if may_be_header else None
+    names_a_loss = not layouts and ("loss" in lower or "cls" in lower or "cost" in lower)
+    may_be_header = names_a_loss or formats.candidates(ProgressMeaning.HEADER, bare)
+    new_header = header_of(bare, formats) if may_be_header else None
     overflow = formats.first(ProgressMeaning.OVERFLOW, text)
     may_be_heading = not any(layout.training or layout.losses for layout in layouts)
     heading = may_be_heading and formats.first(ProgressMeaning.EVALUATION_HEADING, text[-_HEADING_CHARS:]) is not None

@@ -6,21 +6,20 @@ from dataclasses import replace
 from sidecar.parsing.names import (
     COUNTERS,
     MAX_LOSS_NAMES,
-    VALIDATION_WORDS,
     LossPriority,
     NameMeaning,
     Quantity,
     meaning_of,
-    word_set,
 )
 from sidecar.parsing.numbers import INTEGER, TO_SHAPE, VALUE, Span
 from sidecar.parsing.progress.formats import ProgressFormats
 from sidecar.parsing.progress.layouts import ReadingLayout, layouts_of, why_secondary
+from sidecar.rules.progress import ProgressMeaning
+from sidecar.rules.words import WORDS
 
 Header = tuple[str, ...]
 
 BY_HEADER = "progress.table"
-BY_YOLO_ROW = "progress.yolo_table"
 ROW_HINT = r"(?:^|[\s,|│┃]|\]:|>:)0[0/,.]*[\s,|│┃](?:.*[\s,|│┃])?[-+]?(?:0|\.0|nan|inf)"
 """Two numbers in cells of their own."""
 
@@ -33,19 +32,12 @@ _NUMBER_CELL = re.compile(rf" *+(?:(?P<count>{INTEGER})/(?P<total>{INTEGER})|(?P
 _TWO_NUMBER_CELLS = re.compile(ROW_HINT, re.IGNORECASE)
 _BAR_AFTER_ROW = re.compile(r": {1,3}0{1,3}%")
 _SPACY_COLUMNS = {"E": "epoch", "#": "step"}
-_YOLO_LOSSES = word_set("box obj cls giou xy wh conf seg dfl total theta angle")
-# Epoch, GPU memory, the losses, then the batch's label count and image size.
-_YOLO_ROW = re.compile(
-    rf"(?<![0./])(?P<epoch>0{{1,6}})/(?P<epochs>0{{1,6}}) ++0{{1,3}}(?:\.0{{1,6}})?G(?P<losses>(?: ++{VALUE}){{1,12}}?)"
-    rf" ++{VALUE} ++{VALUE}(?=:| *+$)"
-)
-_YOLO_HEADER = re.compile(r"(?i)Epoch ++gpu_mem((?: ++[\w/-]++){1,12}?) ++(?:instances|labels|targets) ++(?:img_)?size")
 
 
-def header_of(shape: str) -> Header | None:
+def header_of(shape: str, formats: ProgressFormats) -> Header | None:
     """The column names, if this line names a counter and a loss and holds no values."""
-    if yolo := _YOLO_HEADER.search(shape):
-        return ("epoch", "gpu_mem", *yolo[1].split(), "labels", "size")
+    for _, found in formats.matches(ProgressMeaning.HEADER, shape):
+        return tuple(found[0].split())
     if len(shape) > _MAX_ROW_CHARS or "=0" in shape:
         return None
     for style in _CELL_STYLES:
@@ -73,11 +65,11 @@ def may_be_row(shape: str) -> bool:
 
 
 def row_layouts(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
-    return _yolo_rows(shape, header, formats) or _plain_row(shape, header, formats)
+    return _rows_by_rule(shape, header, formats) or _plain_row(shape, header, formats)
 
 
 def _column_meaning(name: str, header: Header) -> NameMeaning | None:
-    if name.lower() in _YOLO_LOSSES and "cls" in header:
+    if name.lower() in WORDS.detection_losses and "cls" in header:
         return NameMeaning(Quantity.LOSS, preference=LossPriority.TOTAL if name == "total" else LossPriority.TERM)
     return meaning_of(_SPACY_COLUMNS.get(name, name))
 
@@ -86,17 +78,21 @@ def _loss_name(column: str) -> str:
     return column if meaning_of(column) else f"{column}_loss"
 
 
-def _yolo_rows(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
+def _rows_by_rule(shape: str, header: Header, formats: ProgressFormats) -> tuple[ReadingLayout, ...]:
     """These are known even without their header, which a pasted excerpt often lacks."""
-    rows = list(_YOLO_ROW.finditer(shape)) if "G " in shape else []
+    rows = list(formats.matches(ProgressMeaning.ROW, shape))
     layouts = []
-    for row, end in zip(rows, [*(row.start() for row in rows[1:]), len(shape)], strict=False):
+    for (rule, row), end in zip(rows, [*(row.start() for _, row in rows[1:]), len(shape)], strict=False):
         values = [cell.span() for cell in _WORD_CELL.finditer(shape, *row.span("losses"))]
-        names = header[2:-2] if len(header) == len(values) + 4 else [f"loss_{n + 1}" for n in range(len(values))]
+        cells = [cell.span() for cell in _WORD_CELL.finditer(shape, *row.span())]
+        if len(header) == len(cells):
+            names = [name for name, cell in zip(header, cells, strict=True) if cell in values]
+        else:
+            names = [f"loss_{n + 1}" for n in range(len(values))]
         losses = sorted(zip(map(_loss_name, names), values, strict=True), key=lambda loss: loss[0] != "total_loss")
         layout = ReadingLayout(
             (row.start(), end),
-            BY_YOLO_ROW,
+            rule.id,
             epoch=row.span("epoch"),
             total_epochs=row.span("epochs"),
             losses=tuple(losses),
@@ -125,7 +121,7 @@ def _plain_row(shape: str, header: Header, formats: ProgressFormats) -> tuple[Re
         cells = [_NUMBER_CELL.fullmatch(shape, *cell.span()) for cell in style.finditer(shape, 0, end)]
         names = header if len(cells) == len(header) else filled
         if len(cells) == len(names) and (layout := _row_layout(len(shape), names, cells)):
-            training = VALIDATION_WORDS.isdisjoint(_WORD_CELL.findall(shape[:end].lower()))  # a column names the split
+            training = WORDS.validation.isdisjoint(_WORD_CELL.findall(shape[:end].lower()))  # a column names the split
             layout = replace(layout, training=training, secondary=why_secondary(shape, formats))
             return (_with_bar(layout, shape, end, formats),)
     return ()

@@ -20,6 +20,10 @@ class ProgressMeaning(StrEnum):
     """It is a progress bar, with a step and a total."""
     KERAS_BAR = auto()
     """It is a bar that is training only where it shows a loss."""
+    ROW = auto()
+    """It is a table's row. Its groups are the `epoch`, the `epochs` and all the cells that are `losses`."""
+    HEADER = auto()
+    """Its words name the cells of the rows that follow."""
 
     COLOUR = auto()
     """It is read as spaces, before anything else."""
