@@ -28,6 +28,7 @@ class Vocabulary(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     epoch_names: tuple[WordList, ...]
     learning_rate_names: WordList
     short_grad_norm_names: WordList
+    name_hints: WordList
     fillers: WordList
     other_phases: WordList
     not_before_a_counter: WordList

@@ -42,12 +42,8 @@ class ScalarRows:
         if tag != WORDS.run_summary_name and meaning_of(tag) is None:
             return []
         has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
-        if (
-            row
-            and has_room
-            and (row.step, row.series) == (scalar.step, scalar.series)
-            and tag != WORDS.run_summary_name
-        ):
+        is_summary = tag == WORDS.run_summary_name
+        if row and has_room and (row.step, row.series) == (scalar.step, scalar.series) and not is_summary:
             row.values[tag] = scalar.value
             return []
         self._row = Row(

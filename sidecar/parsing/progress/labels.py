@@ -97,9 +97,8 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
     if last and last.quantity in COUNTERS:
         if before == "global":
             return meaning_of(before + words[-1]), 2
-        is_amount = (
-            before == "of" and len(words) > 2 and words[-3].lower() in WORDS.not_before_a_counter
-        )  # number of epochs
+        # "number of epochs"
+        is_amount = before == "of" and len(words) > 2 and words[-3].lower() in WORDS.not_before_a_counter
         return None if is_amount or before in WORDS.not_before_a_counter else last, 1
     if len(words) > 2 and before in ("of", "per") and words[-3].lower() == "loss" and last is None:
         return meaning_of(" ".join(words)), 3  # loss per token
@@ -112,9 +111,9 @@ def _read_phrase(words: list[str], note: str, *, is_assigned: bool) -> tuple[Nam
         # A long word may follow only before a sign: "loss x 0.5" and "loss reconstruction: 0.5", not "loss exceeds 5".
         is_long = len(words[-1]) > _MAX_TAG_CHARS and pair.preference == LossPriority.TERM and before != "cross"
         is_long = is_long and not (is_assigned and not words[-1].endswith("ed"))
-        return None if is_long or words[-1].lower() in WORDS.prepositions else pair._replace(
-            validation=whole.validation
-        ), 2
+        if is_long or words[-1].lower() in WORDS.prepositions:
+            return None, 2
+        return pair._replace(validation=whole.validation), 2
     is_whole_name = not words[-1].isalpha() and before not in WORDS.training
     if is_whole_name or not before or _is_filler(before):
         return last._replace(validation=whole.validation), 1

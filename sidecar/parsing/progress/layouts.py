@@ -20,10 +20,7 @@ BY_NAME = "progress.names"
 
 MAX_UNNAMED_VALUES = 16
 
-NAME_HINTS = (
-    r"loss|cost|step|it(?:er|r)|epo?ch|batch|norm|update|round|entropy|cross ent|smoothl|nll|xent|trl|l_|elbo|err|learn"
-    r"|train|p[eé]r[dt]|verlust|[eé]po[cq]|потер|лосс|эпох|에폭|에포크|エポック|损失|損失|손실|第|轮|迭代|次数"
-)
+NAME_HINTS = "|".join(sorted(WORDS.name_hints))
 POSITION_HINTS = r"it/s|(?:it|ep)[ :=]+0|grad_fn|avg|0 ?/ *[0?u]|0[a-z]* \[0|0\][\s\[]|^0+  +\["
 """A shape with none of these two kinds of hint, in lower case, holds no reading outside a table."""
 
