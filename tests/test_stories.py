@@ -60,3 +60,21 @@ def test_without_line_breaks_only_later_steps_show_that_an_error_was_survived(st
 def test_without_line_breaks_steps_before_a_lone_message_do_not_resolve_it():
     log = steps(20) + "Process finished with exit code -1073741819 (0xC0000005)\n"
     assert scan(log.replace("\n", " ")).root_cause.kind is Kind.SEGFAULT
+
+
+@pytest.mark.parametrize(
+    "generated",
+    [
+        'File "<string>", line 1, in <module>',
+        'File "/tmp/torchinductor_u/7m/c7mbvjrj.py", line 3957, in call',
+        'File "/tmp/__autograph_generated_file8x.py", line 15, in tf__step',
+    ],
+)
+def test_the_frame_is_the_users_and_not_that_of_code_made_for_it(generated):
+    log = f'Traceback (most recent call last):\n  File "train.py", line 31, in main\n  {generated}\nKeyError: 3\n'
+    assert scan(log).root_cause.summary.endswith("At train.py:31 in main.")
+
+
+def test_a_folds_first_nan_is_not_taken_for_a_remark():
+    report = scan("Epoch 1 - avg_train_loss: nan\nMSE loss: 2.3\n")
+    assert report.root_cause.kind is Kind.NAN_LOSS

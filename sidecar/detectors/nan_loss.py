@@ -144,7 +144,7 @@ class NanLossDetector(Detector):
 
     def _may_be_a_remark(self, step: Step, history: _LossHistory) -> bool:
         """People write "I get loss=nan" above the log that they paste."""
-        return not self.job.live and history.readings == 1 and step.number is None
+        return not self.job.live and history.readings == 1 and step.number is None and step.epoch is None
 
     def _follow_zeros(self, step: Step, history: _LossHistory, name: str) -> None:
         """Hugging Face leaves non-finite losses out of its average, which then comes to exactly 0."""

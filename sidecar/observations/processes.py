@@ -10,6 +10,7 @@ from sidecar.observations import Observation
 _LIBRARY = re.compile(
     r"(?i)(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|[/\\](?:envs|python|anaconda|miniconda)[^:]*[/\\]lib[/\\]"
     r"|^<(?!string|ipython|stdin)|/bin/[\w-]+$|\.pyx$"
+    r"|/torchinductor_[^/]+/|/__autograph_generated_file"  # code that a compiler wrote
 )
 
 

@@ -194,6 +194,8 @@ class Traceback:
             del self.frames[1]
         if self.frames and frame.place.endswith(" in spawn_main"):  # multiprocessing starts its children with -c
             self.frames[-1] = self.frames[-1]._replace(own=False)
+        if self.frames and frame.place.startswith("<string>:"):  # run by `eval`, whose caller has a line to show
+            frame = frame._replace(own=False)
         self.frames.append(frame)
         self.source = ""
         return self._stack_line()

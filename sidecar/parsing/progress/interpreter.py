@@ -59,6 +59,8 @@ class Interpreter:
         self._wordings: LRUCache[str, float | None] = LRUCache(MAX_WORDINGS)
         """Those that were seen with a finite loss, and the last count of those that may be counters."""
         self._has_plain_loss = False
+        self._has_whole_loss = False
+        """One that is not merely a term, and so says all that its average would."""
         self._step_of_last_loss: int | None = None
         self._unnamed: LRUCache[str, _UnnamedValue] = LRUCache(MAX_WORDINGS)
         self._average_was_finite = True
@@ -261,10 +263,13 @@ class Interpreter:
         if layout.secondary and self._has_plain_loss:
             return layout.secondary
         if not layout.averages_only:
-            self._has_plain_loss |= not layout.secondary
+            if not layout.secondary:
+                self._has_plain_loss = True
+                self._has_whole_loss |= loss_priority(next(iter(losses))) != LossPriority.TERM
             return None
         was_finite, self._average_was_finite = self._average_was_finite, all_finite(losses)
-        if not self._has_plain_loss or (was_finite and any(map(math.isnan, losses.values()))):
+        is_coarser = step is None and self._step_of_last_loss is not None and self._has_plain_loss
+        if not (self._has_whole_loss or is_coarser) or (was_finite and any(map(math.isnan, losses.values()))):
             return None
         return SetAside(layout.rule, "the loss is an average, and the log has the loss itself")
 
