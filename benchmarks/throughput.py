@@ -9,7 +9,7 @@ from benchmarks.scanning import PROGRESS
 from tests.live import SIDECAR, python
 
 BURST_MEGABYTES, FLOOD_MEGABYTES = 50, 500
-RUNS = 3
+RUNS = 6
 TARGET = 0.7
 # Timed inside the job, so that start-up and the verdict are left out.
 WRITER = """
@@ -44,9 +44,12 @@ def _race(lab, kind, megabytes):
             lab.start([*prefix, *writer], stdout=output).wait()
         return megabytes / float((lab.folder / "seconds").read_text())
 
+    watch, cat = (*SIDECAR, "watch", "--report", "report.json", "--"), ("sh", "-c", '"$@" | cat', "sh")
     pairs, analysed = [], True
-    for _ in range(RUNS):
-        pairs.append((speed(*SIDECAR, "watch", "--report", "report.json", "--"), speed("sh", "-c", '"$@" | cat', "sh")))
+    for run in range(RUNS):
+        # They take turns to go first: a write is quicker into memory that the last file has just given back.
+        speeds = {prefix: speed(*prefix) for prefix in ((watch, cat) if run % 2 else (cat, watch))}
+        pairs.append((speeds[watch], speeds[cat]))
         blind_spots = json.loads((lab.folder / "report.json").read_text())["blind_spots"]
         analysed &= all(spot["code"] != "output_dropped" for spot in blind_spots)
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
