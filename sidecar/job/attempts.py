@@ -247,12 +247,23 @@ class AttemptTracker:
                 self._announced = "trial", name
                 if name and milestone.settings:
                     self._by_settings[milestone.settings] = name
+            case "trial_ended" if name and name not in self._by_name and (ended := self._overtaken(milestone)):
+                self._name(ended, name, announced=True)
+                ended.was_closed = True
+                current.start, current.announced, current.is_guess = "trial", True, False
             case "trial_ended" if name:
                 if name not in self._by_name and current.name is None:
                     self._name(current, name, announced=True)
                 elif name not in self._by_name:
                     self._begin("trial", name)
                 self._announced, self._by_name[name].was_closed = ("trial", None), True
+
+    def _overtaken(self, end: Milestone) -> AttemptState | None:
+        """The trial that has ended, if the next one's first steps came through another stream, and reached us first."""
+        current, before = self.current, self.all.get(self.current.number - 1)
+        if not before or before.name or current.start != "loop" or current.advances >= before.advances:
+            return None
+        return None if any(source == end.source for source, _ in current.curves) else before
 
     def _route_row(self, reading: Reading) -> AttemptState:
         """A file lags behind the log: its rows stay with their attempt until they start again, or pass its end."""

@@ -369,3 +369,16 @@ def test_training_after_a_crash_before_any_step_is_a_second_launch_clear_once_pa
 def test_less_than_a_new_run_of_training_does_not_clear_an_early_crash(log):
     report = scan(log)
     assert report.status != "healthy" and len(report.attempts) == 1
+
+
+@pytest.mark.parametrize("ahead", [0, 1, 12])
+def test_a_trials_first_steps_may_reach_us_before_the_study_reports_the_end_of_the_last(ahead):
+    replay = Replay()
+    for trial in range(4):
+        replay.print(steps(ahead + 1 if trial else 1, nan_from=21 if trial == 1 else None), end="")
+        if trial < 3:
+            replay.print(steps(1, ahead), end="")
+        replay.print(f"{STAMP} Trial {trial} finished with value: 0.1 and parameters: {{}}", source="stderr")
+    report = replay.exit(0)
+    assert [attempt.name for attempt in report.attempts] == [f"trial {n}" for n in range(4)]
+    assert statuses(report) == ["healthy", "failed", "healthy", "healthy"]
