@@ -49,6 +49,7 @@ class CheckpointPlaces:
         self._pending: list[str] = []
         self._budget = CpuBudget()
         self._has_searched = self._looked_for_resumed = False
+        self._command: Sequence[str] = ()
         self._learn_from_command()
 
     def changed_files(self, mentions: Sequence[CheckpointMentioned], *, thorough: bool) -> list[str]:
@@ -58,6 +59,7 @@ class CheckpointPlaces:
         self._mentions = mentions
         if self._budget.due():
             with self._budget.working():
+                self._learn_from_command()
                 for path in self._files_being_written():
                     self._learn(path, resumed=False)
         self._owner.nearby.update_cheaply()
@@ -92,9 +94,11 @@ class CheckpointPlaces:
         return verdict
 
     def _learn_from_command(self) -> None:
-        if not (job := self._tree.root):
+        """Once for each command: a launch script often sets its variables and then becomes the trainer."""
+        if not (job := self._tree.root) or (command := proc.command_of(job.pid)) == self._command:
             return
-        for path in _RESUME_OPTION.findall(" ".join(proc.command_of(job.pid))):
+        self._command = command
+        for path in _RESUME_OPTION.findall(" ".join(command)):
             self._learn(path, resumed=True)
         with contextlib.suppress(psutil.Error, OSError):
             for name, value in job.environ().items():

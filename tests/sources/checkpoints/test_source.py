@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import time
 
 import psutil
@@ -62,6 +63,16 @@ def test_folders_that_the_log_or_a_variable_names(lab, work):
     for name in (*saved, "../elsewhere/last.pt"):
         save(work / name)
     assert seen(source, work) == saved
+
+
+def test_a_variable_that_a_launch_script_sets_before_it_becomes_the_trainer(lab, work):
+    script = 'read go; OUTPUT_DIR="$PWD/../by_variable" exec sleep 600'
+    job = lab.start(["sh", "-c", script], cwd=work, stdin=subprocess.PIPE)
+    source = CheckpointSource(JobTree(job.pid), discover_in=[work], since=time.time(), keep_in=None)
+    assert seen(source, work) == set()
+    job.stdin.close()
+    save(work / "../by_variable/last.pt")
+    assert until(lambda: seen(source, work)) == {"../by_variable/last.pt"}
 
 
 def test_the_checkpoint_that_the_job_resumed_from_counts(lab, work):
