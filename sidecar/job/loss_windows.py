@@ -246,4 +246,6 @@ def _points_of(part: _WindowPart, name: str) -> Iterator[LossPoint]:
         if stretch.epochs is not None and math.isfinite(stretch.epochs[row]):
             epoch = as_epoch(float(stretch.epochs[row]))
         text = f"{name}={loss:g}" if number is None else f"step={number}, {name}={loss:g}"
-        yield LossPoint(loss, position, number, epoch, Evidence(step.origin.source, None, text))
+        line, lines_back = step.printed.line, stretch.lines_back
+        line = None if line is None or lines_back is None else line - lines_back.item(row)
+        yield LossPoint(loss, position, number, epoch, Evidence(step.origin.source, line, text))

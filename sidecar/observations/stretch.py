@@ -25,6 +25,8 @@ class Stretch(Struct, frozen=True, kw_only=True, eq=False):
     """Likewise."""
     losses: "Column | None" = None
     """Of the first loss of the reading that carries the stretch."""
+    lines_back: "NDArray[np.intp] | None" = None
+    """For each of `losses`, how many lines before that reading it was printed."""
     grad_norms: "Column | None" = None
     learning_rates: "Column | None" = None
     lone_grad_norms: "Column | None" = None

@@ -40,11 +40,12 @@ class Columns(NamedTuple):
     def has_values(self) -> bool:
         return any(column is not None for column in (self.loss, self.grad_norm, self.other_losses))
 
-    def stretch(self, rows: slice, lone_grad_norms: "Column | None") -> Stretch:
+    def stretch(self, rows: slice, lines_back: Rows, lone_grad_norms: "Column | None") -> Stretch:
         return Stretch(
             steps=None if self.step is None else self.step[rows],
             epochs=None if self.epoch is None else self.epoch[rows],
             losses=None if self.loss is None else self.loss[rows],
+            lines_back=lines_back,
             grad_norms=None if self.grad_norm is None else self.grad_norm[rows],
             learning_rates=None if self.learning_rate is None else self.learning_rate[rows],
             lone_grad_norms=lone_grad_norms,

@@ -2,6 +2,8 @@
 
 import re
 
+from sidecar.rules.patterns import compiled
+
 LONG_LINE_CHARS = 400
 PREFIX_CHARS = 100
 """A line that is merely long keeps its prefix."""
@@ -26,7 +28,7 @@ _LINE_START = re.compile(
     re.VERBOSE,
 )
 
-_PASTED_TRACEBACK = b"most recent call last): "
+_PASTED_TRACEBACK = compiled(r"most recent call last\): ")  # RE2 is several times faster than `in`
 _LINE_WITH_PASTED_TRACEBACK = re.compile(rb"(?<![^\r\n])[^\r\n]*?most recent call last\): [^\r\n]*")
 
 
@@ -35,7 +37,7 @@ def with_breaks_restored(lines: bytes) -> bytes:
 
     The parts are ended by carriage returns, and so share the line's number.
     """
-    if _PASTED_TRACEBACK not in lines:
+    if not _PASTED_TRACEBACK.search(lines):
         return lines
     return _LINE_WITH_PASTED_TRACEBACK.sub(lambda line: "\r".join(original_lines(line[0].decode())).encode(), lines)
 

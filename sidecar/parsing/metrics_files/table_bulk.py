@@ -131,7 +131,7 @@ def _kept(
         stretch = None
         if columns and index > done:
             lone = None if columns.loss is None else lone_grad_norms(kinds, rows[done:index])
-            stretch = columns.stretch(slice(done, index), lone)
+            stretch = columns.stretch(slice(done, index), rows[index] - rows[done:index], lone)
         lines.append(KeptLine(int(rows[index]), stretch))
         done = index + 1
     return lines

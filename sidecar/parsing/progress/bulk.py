@@ -95,7 +95,7 @@ class BulkReader:
             )
             with np.errstate(all="ignore"):
                 series, chosen = self._choose(part, landmarks[start:end])
-            stretches = _Stretches(series, chosen)
+            stretches = _Stretches(series, chosen, line_numbers[start:end])
             places = (column[start + chosen].tolist() for column in (lines.starts, lines.ends, line_numbers))
             for index, (first, last, line_number) in enumerate(zip(*places, strict=True)):
                 observations = self._interpreter.read(block.data[first : last - 1], line_number)
@@ -223,7 +223,8 @@ class _Unread:
 class _Stretches:
     """Hands the values of the lines that are not interpreted to the next reading of the same rank and loss."""
 
-    def __init__(self, series: list[_LineSeries], chosen: Rows) -> None:
+    def __init__(self, series: list[_LineSeries], chosen: Rows, line_numbers: Rows) -> None:
+        self._line_numbers = line_numbers
         self._lines: list[int] = chosen.tolist()
         self._places: list[tuple[_Unread, int] | None] = [None] * len(chosen)
         """The series and the row of each chosen line."""
@@ -264,7 +265,9 @@ class _Stretches:
             return None
         one, rows = parts[0] if len(parts) == 1 else (_merged(parts), slice(None))
         kinds = self._lone_norms.get(one.key.identity) if one.key.kind.loss else None
-        return one.columns.stretch(rows, lone_grad_norms(kinds, one.lines[rows]) if kinds else None)
+        lines = one.lines[rows]
+        lines_back = self._line_numbers[line] - self._line_numbers[lines]
+        return one.columns.stretch(rows, lines_back, lone_grad_norms(kinds, lines) if kinds else None)
 
 
 def _merged(parts: Sequence[tuple[_LineSeries, slice]]) -> _LineSeries:

@@ -195,12 +195,14 @@ def test_a_recorded_log_has_the_same_report_in_bulk(path):
         assert report == scan(path.read_bytes())
 
 
-def without_lines_before_a_divergence(report):
+def without_text_before_a_divergence(report):
     """In bulk, the last good reading may be quoted by its values, since its line was not kept."""
 
     def bare(incident):
-        is_divergence = incident and incident.kind is Kind.DIVERGENCE
-        return replace(incident, evidence=incident.evidence[1:]) if is_divergence else incident
+        if not incident or incident.kind is not Kind.DIVERGENCE:
+            return incident
+        first, *rest = incident.evidence
+        return replace(incident, evidence=(replace(first, text=""), *rest))
 
     return replace(report, incidents=tuple(map(bare, report.incidents)), root_cause=bare(report.root_cause))
 
@@ -231,4 +233,4 @@ def test_the_report_is_that_of_reading_each_line_wherever_the_log_is_cut(style, 
     with in_bulk(2000):
         report = scan(*(data[start:end] for start, end in pairwise([0, *sorted(cuts), len(data) + 30_000])))
     with line_by_line():
-        assert without_lines_before_a_divergence(report) == without_lines_before_a_divergence(scan(data))
+        assert without_text_before_a_divergence(report) == without_text_before_a_divergence(scan(data))
