@@ -42,6 +42,8 @@ class _Curve:
     last: Reading
     first_loss: float | None = None
     last_loss: float | None = None
+    epoch: float | None = None
+    """That of the last reading, which may have been printed on a line of its own."""
 
 
 class AttemptState:
@@ -172,7 +174,7 @@ class AttemptTracker:
             curve = attempt.curves.get(key)
             if curve is None:
                 curve = attempt.curves[key] = _Curve(reading, reading)
-            curve.last = reading
+            curve.last, curve.epoch = reading, attempt.steps.count.epoch
             if (loss := step.losses.get(step.main_loss or "")) is not None:
                 curve.first_loss, curve.last_loss = loss if curve.first_loss is None else curve.first_loss, loss
         if step.gained is not None:
@@ -288,7 +290,8 @@ class AttemptTracker:
             started_again = far and reading.epoch <= (reading.epoch if first.epoch is None else first.epoch)
         elif reading.step is not None and last.step is not None:
             went_back = reading.step < last.step - 1
-            at_start = went_back and last.epoch is None and reading.step <= (first.step or 0)
+            is_next_epoch = curve.epoch is not None and (self.current.steps.count.epoch or 0) > curve.epoch
+            at_start = went_back and last.epoch is None and not is_next_epoch and reading.step <= (first.step or 0)
             started_again = at_start and _loss_is_back_at_start(curve, reading)
         else:
             return None

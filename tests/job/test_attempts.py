@@ -382,3 +382,9 @@ def test_a_trials_first_steps_may_reach_us_before_the_study_reports_the_end_of_t
     report = replay.exit(0)
     assert [attempt.name for attempt in report.attempts] == [f"trial {n}" for n in range(4)]
     assert statuses(report) == ["healthy", "failed", "healthy", "healthy"]
+
+
+def test_epochs_that_are_announced_on_their_own_lines_are_no_trials_though_each_begins_high():
+    epochs = [f"Epoch {epoch}/9\n" + steps(nan_from=21 if epoch == 4 else None) for epoch in range(1, 5)]
+    report = watched("".join(epochs))
+    assert (report.status, len(report.attempts), report.progress.epoch) == ("failed", 1, 4)
