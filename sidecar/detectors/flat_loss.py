@@ -23,6 +23,8 @@ FLAT_DRIFT, FLAT_NOISE = 0.002, 0.02
 """As shares of the loss's level."""
 MOVED, NOISE_OF_A_MOVE = 0.02, 2
 """A loss that has left its first level by this share, and this many times its noise, is learning."""
+WARM_UP_RATE = 1e-6
+"""timm, and the many scripts that use its schedules, hold the rate here for the first epoch or two."""
 MAX_WINDOWS = 256
 """A curve that is neither flat nor moving after these is left alone."""
 
@@ -49,6 +51,8 @@ class _Start:
     def add(self, window: LossWindow) -> None:
         rate = window.learning_rate or 0.0
         self.is_warming_up, self.highest_rate = rate > self.highest_rate, max(self.highest_rate, rate)
+        if rate == self.highest_rate == WARM_UP_RATE and self.first.epoch is not None:
+            self.is_warming_up |= (window.points()[-1].epoch or 0) - self.first.epoch < 2
         self.rate_is_zero = self.rate_is_zero and not rate
         self.levels.append(window.level)
         self.spreads.append(window.high - window.low)

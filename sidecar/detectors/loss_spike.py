@@ -190,7 +190,7 @@ class LossSpikeDetector(Detector):
         factor = EXPLOSION_FACTOR if len(series.values) >= MIN_READINGS else EARLY_EXPLOSION_FACTOR
         exploded = bool(series.values) and value > factor * max(series.ceiling, 1)
         # A running mean starts each epoch from a single batch.
-        restarted = step.numbered and (step.number or 0) < (series.last.number or 0)
+        restarted = step.number is not None and step.number < (series.last.number or 0)
         if series.leap is None:
             exploded = exploded and value > series.highest
             level = series.values[-1] if exploded else None if restarted else series.level_left_by(value)

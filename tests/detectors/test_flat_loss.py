@@ -17,6 +17,12 @@ def test_a_learning_rate_of_zero_is_named():
     assert told(report) == WARNING and report.incidents[0].details["sign"] == "no_learning_rate"
 
 
+def test_a_rate_that_stays_at_its_warm_up_value_is_no_excuse():
+    line = "Epoch: [{}] [{}/300] lr: 0.000001 loss: 6.9\n"
+    report = scan("".join(line.format(epoch, step) for epoch in range(3) for step in range(1, 301)))
+    assert told(report) == WARNING
+
+
 def test_one_loss_for_each_epoch():
     (incident,) = scan(curve_log(FLAT, last=40, line="Epoch {step}: loss 2.303")).incidents
     assert "stayed at about 2.303" in incident.summary
@@ -26,6 +32,7 @@ def test_one_loss_for_each_epoch():
     "log",
     [
         curve_log(FLAT, last=400),
+        curve_log(FLAT, line="Epoch: [0] [{step}/2502] lr: 0.000001 loss: {loss:.4f}"),
         curve_log(FLAT, first=50_000, last=51_000),
         curve_log(lambda step, _: {"loss": 10.8, "rate": step * 1e-8}),
         curve_log(lambda step, _: {"loss": 2 - step * 5e-5}),
@@ -33,7 +40,7 @@ def test_one_loss_for_each_epoch():
         curve_log(after(0, rate=0)),
         curve_log(FLAT, last=400, line="step {step} loss {loss:.4f} lr 0.0000"),
     ],
-    ids=["short", "resumed", "warm-up", "slow", "noisy", "falls with a rate of 0", "a rounded rate"],
+    ids=["short", "timm warming up", "resumed", "warm-up", "slow", "noisy", "falls with a rate of 0", "a rounded rate"],
 )
 def test_what_only_looks_flat(log):
     assert not scan(log).incidents

@@ -309,7 +309,18 @@ def _guess_losses(text: str, fields: list[Field]) -> None:
         for field in terms:
             field.meaning, field.form = _term_called(field.key), Form.GUESSED
     for field in fields:
-        field.may_be_loss = not field.held_out and _may_be_loss(text, field)
+        field.may_be_loss = not field.held_out and _may_be_loss(text, field) and not isinstance(field.name, str)
+    if _is_lone_value(text, fields):
+        fields[-1].name, fields[-1].may_be_loss = "value", True
+
+
+def _is_lone_value(text: str, fields: list[Field]) -> bool:
+    """`epoch 5: 0.53`: all that the line tells, beside its counters, is one number with no name."""
+    if len(fields) < 2 or not all(_is_counter(field) and not field.held_out for field in fields[:-1]):
+        return False
+    last = fields[-1]
+    has_words = any(map(str.isalpha, last.label + text[last.end :]))
+    return not (has_words or last.meaning or last.total or _is_whole(text, last) or "%" in text[last.end :])
 
 
 def _term_called(key: str) -> NameMeaning:

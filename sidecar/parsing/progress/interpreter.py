@@ -206,8 +206,7 @@ class Interpreter:
     def _unnamed_losses(self, layout: ReadingLayout, text: str) -> dict[str, float]:
         """Whatever it is called, a value that was finite and now stays NaN is taken for a loss from then on."""
         losses = {}
-        for (start, end), span in layout.unnamed:
-            name, value = text[start:end], _value(text, span) or 0.0
+        for name, value in _named_values(text, layout.unnamed).items():
             known = self._unnamed.setdefault(name, _UnnamedValue())
             known.nans_in_a_row = known.nans_in_a_row + 1 if math.isnan(value) else 0
             if math.isfinite(value):

@@ -62,7 +62,7 @@ class ReadingLayout:
     """Set if its losses count only in a log that has shown no other."""
     is_prose: bool = False
     """Its one value stands in a sentence, which says nothing in a log that prints its losses with their steps."""
-    unnamed: tuple[tuple[Span, Span], ...] = ()
+    unnamed: tuple[tuple[Span | str, Span], ...] = ()
     """The names and values that may be losses, on a step's line that has no total loss."""
     guessed: bool = False
     """Its losses are only terms that are often losses, such as `kl`."""
@@ -87,7 +87,7 @@ class ReadingLayout:
             validation_losses=named(self.validation_losses),
             learning_rate=self.learning_rate and move(self.learning_rate),
             grad_norm=self.grad_norm and move(self.grad_norm),
-            unnamed=tuple((move(name), move(span)) for name, span in self.unnamed),
+            unnamed=named(self.unnamed),
         )
 
     @property
@@ -167,9 +167,7 @@ def _layout(
         bar=bar.form if bar else None,
     )
     if counters and all(field.preference == LossPriority.TERM for field in own):
-        unnamed = [
-            (field.name, field.value) for field in group if field.may_be_loss and not isinstance(field.name, str)
-        ]
+        unnamed = [(field.name, field.value) for field in group if field.may_be_loss]
         layout = replace(layout, unnamed=tuple(unnamed[:MAX_UNNAMED_VALUES]))
     if own:
         if held_out:
