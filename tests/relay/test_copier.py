@@ -41,8 +41,9 @@ def test_killing_our_processes_in_the_middle_of_a_flood_loses_and_repeats_nothin
     kill(wrapper)
     kill(named(lab, "output-standby"))
     for _ in range(3):
-        named(lab, "output-standby", killed)
-        kill(named(lab, "output-copier", killed))
+        copier = named(lab, "output-copier", killed)
+        named(lab, "output-standby", [*killed, copier])  # its own standby, and not itself before it took over
+        kill(copier)
     release(lab, "go")
     until(lambda: not lab.processes())
     *numbers, last = log.read_bytes().split()
