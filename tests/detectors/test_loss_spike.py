@@ -87,3 +87,12 @@ def test_a_fall_after_a_steep_climb_is_no_leap():
 def test_a_single_reading_is_a_spike_only_if_it_doubles_the_level(leap, is_spike):
     calm = curve(100, 1.0, noise=0.005)
     assert bool(spikes([*calm, *leap, *calm])) == is_spike
+
+
+def test_a_high_loss_where_the_steps_start_again_is_no_spike_though_another_line_counts_them():
+    replay = Replay()
+    for epoch, losses in enumerate([curve(100), [6.0, 4.0, *curve(50, 1.1)]], 1):
+        for step, loss in enumerate(losses, 1):
+            replay.print(f"epoch {epoch} step {step}/100\nloss {loss}")
+    replay.finish()
+    assert not incidents(replay, Kind.LOSS_SPIKE)
