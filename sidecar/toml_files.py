@@ -19,7 +19,7 @@ def read_toml_bytes(path: Path) -> bytes:
 
 def parse_toml(data: bytes) -> dict[str, Any]:
     """Raises `ValueError`, with a reason for the user."""
-    import tomllib  # most runs parse no TOML: compiled rules are cached
+    import tomllib  # with no file of the user's to read, the job starts without this import
 
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")

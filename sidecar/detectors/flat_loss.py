@@ -52,7 +52,7 @@ class _Start:
         rate = window.learning_rate or 0.0
         self.is_warming_up, self.highest_rate = rate > self.highest_rate, max(self.highest_rate, rate)
         if rate == self.highest_rate == WARM_UP_RATE and self.first.epoch is not None:
-            self.is_warming_up |= (window.points()[-1].epoch or 0) - self.first.epoch < 2
+            self.is_warming_up |= (window.last_point().epoch or 0) - self.first.epoch < 2
         self.rate_is_zero = self.rate_is_zero and not rate
         self.levels.append(window.level)
         self.spreads.append(window.high - window.low)
@@ -111,7 +111,7 @@ def _start_at(window: LossWindow) -> _Start:
 
 def _has_lasted(start: _Start, window: LossWindow, steps: int, readings: int) -> bool:
     first = start.first
-    if first.number is None and first.epoch is not None and (window.points()[-1].epoch or 0) - first.epoch >= EPOCHS:
+    if first.number is None and first.epoch is not None and (window.last_point().epoch or 0) - first.epoch >= EPOCHS:
         return True
     return window.position - first.position + 1 >= steps and start.readings >= readings
 

@@ -166,7 +166,7 @@ class AttemptTracker:
             attempt.validation_losses.update(step.validation_losses)
         if not step.training:
             return
-        reading = step.printed
+        reading, count = step.printed, attempt.steps.count
         if attempt.in_doubt_from is not None and not fits_in_buffer(attempt.in_doubt_from, reading):
             attempt.in_doubt_from = None
         if reading.losses and not reading.from_file:
@@ -174,7 +174,7 @@ class AttemptTracker:
             curve = attempt.curves.get(key)
             if curve is None:
                 curve = attempt.curves[key] = _Curve(reading, reading)
-            curve.last, curve.epoch = reading, attempt.steps.count.epoch
+            curve.last, curve.epoch = reading, count.epoch
             if (loss := step.losses.get(step.main_loss or "")) is not None:
                 curve.first_loss, curve.last_loss = loss if curve.first_loss is None else curve.first_loss, loss
         if step.gained is not None:
@@ -183,7 +183,7 @@ class AttemptTracker:
             self._steps_since_error += advances
             if self._steps_since_error > STEPS_AS_PROOF:  # other ranks print a few more
                 self._after_error = None
-        is_current = step.gained is not None or step.number == attempt.steps.count.step  # another line may have led
+        is_current = step.gained is not None or step.number == count.step  # another line may have led
         if step.losses and step.number is not None and is_current:
             attempt.step_of_last_loss = step.number
             attempt.first_step = step.number if attempt.first_step is None else attempt.first_step

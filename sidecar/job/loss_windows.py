@@ -69,6 +69,10 @@ class LossWindow(Observation, frozen=True, kw_only=True, eq=False):
         """Each reading with its place. This is slow: it is for wording an incident."""
         return [point for part in self.parts for point in _points_of(part, self.name)]
 
+    def last_point(self) -> LossPoint:
+        part = self.parts[-1]
+        return next(_points_of(part._replace(rows=None if part.rows is None else part.rows[-1:]), self.name))
+
 
 class LossWindows:
     """Makes the same windows whether a curve's values come one by one or in stretches.

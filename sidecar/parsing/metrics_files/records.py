@@ -39,10 +39,10 @@ class ScalarRows:
     def add(self, scalar: Scalar) -> list[Row]:
         """The row that this scalar shows to be complete, if any."""
         tag, row = WORDS.run_summary_name if scalar.tag == HF_SUMMARY_TAG else scalar.tag, self._row
-        if tag != WORDS.run_summary_name and meaning_of(tag) is None:
+        is_summary = tag == WORDS.run_summary_name
+        if not is_summary and meaning_of(tag) is None:
             return []
         has_room = row is not None and len(row.values) < MAX_TAGS_PER_ROW and tag not in row.values
-        is_summary = tag == WORDS.run_summary_name
         if row and has_room and (row.step, row.series) == (scalar.step, scalar.series) and not is_summary:
             row.values[tag] = scalar.value
             return []
